@@ -34,8 +34,8 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def pick_precision(precision: str, device: torch.device) -> str:
-    """Resolves ``auto``: bf16 on CPUs that multiply it natively, and otherwise fp32."""
-    if precision != "auto":
+    """The precision of what torch computes. Unless it is named, bf16 where that is native."""
+    if precision in ("fp32", "bf16"):
         return precision
     return "bf16" if device.type == "cpu" and has_native_bf16() else "fp32"
 

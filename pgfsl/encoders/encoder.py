@@ -14,9 +14,10 @@ from pgfsl.devices import autocast, pick_device, pick_precision
 from pgfsl.encoders import keys
 from pgfsl.encoders.backbone import Backbone, trial_pixels
 from pgfsl.encoders.pictures import read_pictures
+from pgfsl.encoders.quantized import MEASURED, Quantized, has_int8
 from pgfsl.errors import InputError
 from pgfsl.methods.options import GLOBAL, LAYERS, PATCHES
-from pgfsl.ops.onednn import PackedWeights
+from pgfsl.ops.onednn import is_x86
 from pgfsl.ops.threads import run_on_cores
 
 PIPELINE = 2  # part of every cache key: raise it when decoding or encoding changes any feature
@@ -47,7 +48,9 @@ class Encoder:
     Args:
         backbone: From :func:`load_backbone`. The encoder takes it over: it is frozen and moved to
             the device, and in bf16 its matrices are rounded.
-        precision: ``"fp32"``, ``"bf16"``, or ``"auto"`` for bf16 on processors that have it.
+        precision: ``"fp32"``, ``"bf16"``, or ``"int8"`` for a plain vision transformer on a CPU.
+            ``"auto"`` is int8 for the default backbones on x86, and otherwise ``"float"``, which is
+            bf16 on devices that have it.
         device: By default the GPU if there is one.
 
     Attributes:
@@ -67,14 +70,29 @@ class Encoder:
         device: str | torch.device | None = None,
     ) -> None:
         self.device = pick_device(device)
-        self.precision = pick_precision(precision, self.device)
         self.weights_key = keys.weights_key(backbone)
+        self.precision = self._pick_precision(precision, backbone)
         self.backbone = backbone.eval().requires_grad_(False).to(self.device)
         self._is_custom = bool(keys.custom_code(backbone))
         if self.precision == "bf16" and not self._is_custom:
             round_to_bf16(backbone)
-        self._packed: PackedWeights | None = None
         self._last_key = ""
+
+    def _pick_precision(self, precision: str, backbone: Backbone) -> str:
+        on_cpu = self.device.type == "cpu"
+        if precision == "int8" and not (on_cpu and has_int8(backbone)):
+            raise InputError(
+                f"int8 is for plain vision transformers on a CPU, not {backbone.name} on "
+                f"{self.device}. Leave out --precision."
+            )
+        suits = precision == "auto" and on_cpu and is_x86() and self.weights_key in MEASURED
+        if precision == "int8" or (suits and has_int8(backbone)):
+            return "int8"
+        return pick_precision(precision, self.device)
+
+    @cached_property
+    def _quantized(self) -> Quantized:
+        return Quantized(self.backbone)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -112,8 +130,9 @@ class Encoder:
         settings = [PIPELINE, layers, code, asdict(backbone.preprocess), self.precision]
         key = keys.digest(settings, tensors)
         if key != self._last_key:  # what was derived from the former weights is out of date
-            self._packed, self._last_key = None, key
+            self._last_key = key
             vars(self).pop("shapes", None)
+            vars(self).pop("_quantized", None)
         return key
 
     def encode(
@@ -151,17 +170,18 @@ class Encoder:
             self.require_patches()
         if not pictures:
             return {kind: np.empty((0, *self.shapes[kind]), DTYPES[kind]) for kind in kinds}
-        size = self.batch_size
-        packed = self._packed = self._packed or PackedWeights(self.backbone)
+        size, backbone = self.batch_size, self.backbone
+        if self.precision == "int8":
+            backbone = self._quantized.backbone(global_only={*kinds} == {GLOBAL})
 
         def embed_batch(start: int) -> dict[str, np.ndarray]:
             batch = list(pictures[start : start + size])
             count = len(batch)
             if self.precision == "bf16":  # kernels go by shape, and in bf16 their rounding shows
                 batch += batch[:1] * (size - count)
-            pixels = self.backbone.preprocess.normalize(batch, self.device)
-            with autocast(self.precision, self.device), packed:
-                tokens = self.backbone.tokens(pixels, layers=LAYERS in kinds)
+            pixels = backbone.preprocess.normalize(batch, self.device)
+            with autocast(self.precision, self.device):
+                tokens = backbone.tokens(pixels, layers=LAYERS in kinds)
             if not tokens[GLOBAL].isfinite().all():
                 raise InputError(
                     f"{self.backbone.name} gives non-finite features; its weights are broken."

@@ -58,7 +58,7 @@ class Extractor:
         needs: From the method's options, ``options.needs()``.
         backbone: Anything that :func:`load_backbone` takes. A module is copied, and left as it is.
         image_size: The input size in pixels, if not the backbone's own.
-        precision: ``"fp32"``, ``"bf16"``, or ``"auto"`` for bf16 on processors that have it.
+        precision: As for :class:`Encoder`.
         device: By default the GPU if there is one.
         seed: Draws the main backbone's weights, if they are random.
         preprocess: Overrides the main backbone's preprocessing, as in :func:`load_backbone`.
@@ -92,7 +92,9 @@ class Extractor:
         keep_loaded: bool = False,
     ) -> None:
         self.needs, self.device = needs, pick_device(device)
-        self.precision = pick_precision(precision, self.device)
+        self.precision = pick_precision(precision, self.device)  # of whatever torch computes
+        is_old = precision == "auto" and preprocess == VERSION_1  # which had no int8
+        self._frozen_precision = "float" if is_old else precision
         self._concepts, self._sets, self._keep_loaded = concepts, sets, keep_loaded
         self._others = needs.backbones if backbones is None else backbones
         self._other_settings: dict[str, Any] = (
@@ -345,7 +347,8 @@ class Extractor:
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
         constant = isinstance(source, bytes) or (isinstance(source, str) and is_published(source))
         load = _shared_encoder if self._keep_loaded and constant else _new_encoder
-        return load(source, size, self.precision, self.device, crop=self.needs.crop, **settings)
+        precision, crop = self._frozen_precision, self.needs.crop
+        return load(source, size, precision, self.device, crop=crop, **settings)
 
     def plan(self) -> Plan:
         """Returns the kind of token that each set holds, by encoder."""

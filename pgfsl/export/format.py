@@ -1,12 +1,9 @@
-"""What marks an ONNX file as pgfsl's, and the runtime that reads it. Imports no NumPy."""
+"""What marks an ONNX file as pgfsl's. Imports no NumPy."""
 
-import os
 from pathlib import Path
-from typing import Any
 
 from pgfsl.errors import InputError
 from pgfsl.files import check_output
-from pgfsl.lazy import import_extra
 
 KIND, VERSION = "ONNX model", 1
 INPUT, OUTPUTS = "images", ("probabilities", "strangeness")
@@ -17,14 +14,6 @@ START = f"\x08{IR_VERSION:c}\x12{len(PRODUCER):c}{PRODUCER}"  # those two, as pr
 def is_onnx(path: Path) -> bool:
     """Whether ``path`` is named as an ONNX model is."""
     return path.suffix.lower() == ".onnx" and not path.is_dir()
-
-
-def import_runtime() -> Any:
-    """ONNX Runtime, which would report its use to Microsoft unless told not to before it loads."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    runtime = import_extra("onnxruntime", extra="onnx", purpose="An ONNX model")
-    runtime.disable_telemetry_events()  # for builds that ignore the variable
-    return runtime
 
 
 def check_target(path: Path) -> None:

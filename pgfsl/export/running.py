@@ -10,13 +10,13 @@ import numpy as np
 from pgfsl.classifier.answers import Answer, check_limits
 from pgfsl.data.images import as_images
 from pgfsl.errors import InputError
-from pgfsl.export.format import INPUT, KIND, VERSION, import_runtime
+from pgfsl.export.format import INPUT, KIND, VERSION
 from pgfsl.files import check_format
+from pgfsl.ops.runtime import open_session
 from pgfsl.progress import progress
 
 FEW_IMAGES = 25
 MIN_PROGRESS = 256  # images
-SILENT = 4  # ONNX Runtime's log level for fatal errors; it raises the others too
 
 
 class ExportedClassifier:
@@ -32,16 +32,8 @@ class ExportedClassifier:
     """
 
     def __init__(self, path: str | Path, *, optimize: bool = True) -> None:
-        runtime = import_runtime()
-        options = runtime.SessionOptions()
-        options.log_severity_level = SILENT
-        options.add_session_config_entry(
-            "session.intra_op.allow_spinning", "0"
-        )  # wastes a busy CPU
-        if not optimize:
-            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
-            self._session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            self._session = open_session(path, optimize=optimize)
             metadata = self._session.get_modelmeta().custom_metadata_map
             header = json.loads(metadata.get("pgfsl", "null"))
         except Exception as error:  # ONNX Runtime's errors share no other base

@@ -4,13 +4,11 @@ Eager torch multiplies floats with MKL, which is slower on AMD's processors, and
 matrix out anew at each call. Anything that oneDNN does not suit goes the ordinary way.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 TYPICAL_ROWS = 512  # that a packed matrix is multiplied with; oneDNN picks its layout for that
 OPERATORS = "_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"
@@ -22,11 +20,15 @@ def has_native_bf16() -> bool:
     return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
+def is_x86() -> bool:
+    """Whether the processor is an x86 with AVX2 or better."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 @cache
 def _dtypes() -> tuple[torch.dtype, ...]:
-    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     present = all(hasattr(torch.ops.mkldnn, name) for name in OPERATORS)
-    if not (x86 and present and torch.backends.mkldnn.is_available()):
+    if not (is_x86() and present and torch.backends.mkldnn.is_available()):
         return ()
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return torch.float32, torch.bfloat16
@@ -84,20 +86,3 @@ class _Linear(torch.autograd.Function):
             grad.T @ x if needs[1] else None,  # oneDNN would copy the transpose
             grad.sum(0) if needs[2] else None,
         )
-
-
-class PackedWeights(TorchFunctionMode):
-    """While this is entered, a frozen model's linear layers use matrices that were packed once."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        weights = (p for name, p in model.named_parameters() if name.endswith("weight"))
-        self.packed: dict[Tensor, Tensor] = {p: pack(p) for p in weights if is_supported(p)}
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch.nn.functional.linear and not kwargs and args[1] in self.packed:
-            x, _, *bias = (None if value is None else value.to(args[1].dtype) for value in args)
-            return multiply(x, self.packed[args[1]], *bias)  # type: ignore[arg-type]
-        return func(*args, **(kwargs or {}))

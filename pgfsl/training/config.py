@@ -37,8 +37,10 @@ class EncoderOptions(Options):
         None,
         "Replaces the backbone's own: 'imagenet', or 'mean=0.5 std=0.5 crop_pct=1'.",
     )
-    precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "Of the backbone and patch matching. auto is bf16 on processors that have it."
+    precision: Literal["auto", "int8", "float", "bf16", "fp32"] = option(
+        "auto",
+        "Of the backbone and patch matching. float is bf16 on devices that have it, and else fp32. "
+        "auto is float, but int8 for the default backbones on x86.",
     )
 
 

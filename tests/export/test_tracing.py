@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from classifier.helpers import examples, small
@@ -16,7 +17,6 @@ from tiny_clip import CLIP
 
 from pgfsl import FewShotClassifier, InputError, create_method
 from pgfsl.export import ExportedClassifier, export_onnx
-from pgfsl.export.format import import_runtime
 from pgfsl.methods import list_methods
 from pgfsl.methods.episode_head import EpisodeHead
 
@@ -91,7 +91,7 @@ def test_the_manuals_program_needs_only_the_runtime_and_pillow(exported):
     """It runs in a new environment that holds just those, and what they require."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
     (site,) = Path("bare").glob("lib/*/site-packages")
-    for package in (import_runtime(), Image, np):
+    for package in (onnxruntime, Image, np):
         home = Path(package.__file__).parent
         for folder in (
             home,

@@ -20,19 +20,11 @@ def test_linear_equals_torchs_with_two_orders_of_gradients(rows, has_bias, monke
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def test_packed_weights_change_no_output():
-    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Linear(8, 3, bias=False))
-    x = torch.randn(2, 5, 6)
-    with torch.no_grad(), onednn.PackedWeights(model):
-        packed = model(x)
-    torch.testing.assert_close(packed, model(x))
-
-
 def test_plain_pytorch_runs_where_torch_lacks_the_private_names(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
     monkeypatch.setattr(onednn, "_dtypes", onednn._dtypes.__wrapped__)
     model, x = onednn.Linear(512, 512), torch.randn(256, 512)
-    with torch.no_grad(), onednn.PackedWeights(model):
+    with torch.no_grad():
         assert model(x).equal(linear(x, model.weight, model.bias))
     assert not onednn.has_native_bf16()

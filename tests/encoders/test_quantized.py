@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import cosine_similarity
+
+from pgfsl.data import as_images, load_dataset
+from pgfsl.encoders import Encoder, Extractor, load_backbone
+from pgfsl.encoders.preprocess import VERSION_1
+from pgfsl.encoders.quantized import MEASURED
+from pgfsl.errors import InputError
+from pgfsl.methods.options import DINOV2_S, Needs
+from pgfsl.ops.int8 import quantize
+from pgfsl.ops.onednn import is_x86
+
+KINDS = "global", "patches", "layers"
+
+
+def shaken(name):
+    """A random model whose norms, scales and biases matter, as they do not at its start."""
+    backbone = load_backbone(name, 32)
+    for parameter in backbone.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter) / parameter[0].numel() ** 0.5
+    return backbone
+
+
+def pictures(count, size=32):
+    return list(np.random.default_rng(0).integers(0, 256, (count, size, size, 3), np.uint8))
+
+
+@pytest.mark.parametrize("name", ["test_vit:random", "test_vit2:random", "test_vit3:random"])
+def test_int8_gives_the_float_tokens_but_for_rounding(name):
+    backbone = shaken(name)
+    exact, rounded = (
+        Encoder(backbone, precision=p, device="cpu").embed(pictures(3), KINDS)
+        for p in ("fp32", "int8")
+    )
+    for kind in KINDS:
+        error = np.linalg.norm((rounded[kind] - exact[kind]).astype(float))
+        assert 0 < error < 0.05 * np.linalg.norm(exact[kind].astype(float))
+
+
+def test_a_feature_depends_neither_on_its_batch_nor_on_what_else_is_read():
+    encoder = Encoder(shaken("test_vit:random"), precision="int8", device="cpu")
+    images = pictures(5)
+    images[0] = np.zeros_like(images[0])
+    together, alone = encoder.embed(images, KINDS), encoder.embed(images[3:4], ["global"])
+    np.testing.assert_allclose(together["global"][3:4], alone["global"], atol=1e-6)
+
+
+@given(st.integers(0, 1000), st.floats(0, 3))
+def test_two_neighbouring_products_fit_in_16_bits(seed, offset):
+    weight = offset + torch.randn(8, 64, generator=torch.Generator().manual_seed(seed))
+    rounded, scale = quantize(weight)
+    assert ((rounded.T * scale[:, None] - weight).abs() <= 0.501 * scale[:, None]).all()
+    for side in (rounded.long().clamp(min=0), (-rounded.long()).clamp(min=0)):
+        assert 255 * (side[::2] + side[1::2]).max() < 2**15
+
+
+@pytest.mark.parametrize("name", ["conv4:random", "test_vit4:random"])
+def test_int8_is_refused_for_other_layers(name):
+    with pytest.raises(InputError, match="int8 is for plain vision transformers"):
+        Encoder(load_backbone(name, 32), precision="int8", device="cpu")
+
+
+def test_unmeasured_weights_and_version_1_files_stay_in_floats():
+    assert Encoder(load_backbone("test_vit:random", 32)).precision != "int8"
+    assert Extractor(Needs(), DINOV2_S, 28, preprocess=VERSION_1).encoder.precision != "int8"
+
+
+@pytest.mark.skipif(not is_x86(), reason="int8 is the default on x86")
+@pytest.mark.parametrize("name", MEASURED.values())
+def test_the_default_backbones_run_in_int8_and_stay_near_float32(name):
+    backbone, data = load_backbone(name, 224), load_dataset("synthetic", max_per_class=1).test
+    images = as_images([data.images.load(i) for i in range(2)])
+    default, exact = (Encoder(backbone, precision=p, device="cpu") for p in ("auto", "fp32"))
+    a, b = (torch.from_numpy(next(e.encode(images)).pooled) for e in (default, exact))
+    assert default.precision == "int8"
+    assert default.key != exact.key
+    assert cosine_similarity(a, b).min() > 0.99
