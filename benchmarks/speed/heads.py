@@ -1,26 +1,27 @@
 """The methods alone, on random tokens: 5 ways, 75 queries."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
+from operator import call
 from statistics import geometric_mean
 from typing import Any
 
 import peers
 import torch
-from measure import Row, best_times, row, timed, with_memory
+from measure import Row, Work, best_times, row, timed, with_memory
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch_geometric.data import Batch
 
 from pgfsl import create_method
 from pgfsl.graph import episode_graph
-from pgfsl.ops.onednn import linear
+from pgfsl.ops.onednn import has_native_bf16, linear
 from pgfsl.ops.threads import run_on_cores
 
 WAYS, QUERIES, CHANNELS = 5, 75, 384
 CASES = [c for c in product((25, 49, 196), (1, 5), (1, 9, 196)) if c[2] < c[0] * c[1]]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Case:
@@ -45,73 +46,88 @@ class Case:
         self.dense = support.view(count, WAYS, -1, CHANNELS), query, text
         # Matching, the GCN in its cheaper form, and the two layers that read the names.
         size = shots * patches
-        step = min(2 * size * CHANNELS + CHANNELS**2, size * (size + CHANNELS)) * CHANNELS
+        step = min(2 * size * CHANNELS + CHANNELS**2, size * (1.5 * size + CHANNELS)) * CHANNELS
         each = QUERIES * patches * size * CHANNELS + 2 * step + 2 * size * CHANNELS**2
         self.flops = 2 * count * WAYS * each
 
     def logits(self, precision: str = "fp32") -> torch.Tensor:
         return self.method.set_precision(precision)(self.graph)
 
-    def peer_logits(self) -> torch.Tensor:
-        return peers.dense_patsiml(self.method, *self.dense)
+    def peer_logits(self, precision: str = "fp32") -> torch.Tensor:
+        return peers.dense_patsiml(self.method, *self.dense, DTYPES[precision])
 
-    def gradients(self, logits: Any) -> tuple[torch.Tensor, ...]:
+    def gradients(self, logits: Work) -> tuple[torch.Tensor, ...]:
         loss = cross_entropy(logits(), self.graph.y)
         return torch.autograd.grad(loss, [*self.method.parameters()], materialize_grads=True)
 
 
-def side_by_side(label: str, *works: Any, tolerance: float = 1e-4) -> tuple[Row, list[float]]:
-    works[0]()  # a first call loads code and starts threads
-    answers, memory = zip(*map(with_memory, works[:2]), strict=True)
-    assert_close(*answers, atol=tolerance, rtol=tolerance)
-    times = best_times(*works, least=2)
-    return row(label, times[:2], memory), times
+def side_by_side(label: str, ours: Work, peer: Work) -> tuple[Row, list[float]]:
+    """Checks that the answers agree, and returns the row and the two times."""
+    ours()  # a first call loads code and starts threads
+    answers, memory = zip(*map(with_memory, (ours, peer)), strict=True)
+    assert_close(*answers, atol=1e-4, rtol=1e-4)
+    times = best_times(ours, peer, seconds=1, least=2)
+    return row(label, times, memory), times
+
+
+def ratio(ours: Work, peer: Work) -> float:
+    times = best_times(ours, peer, seconds=0.5, least=2)
+    return times[1] / times[0]
+
+
+def bf16_ratio(case: Case, run: Callable[[Work], Any]) -> dict[str, float]:
+    """Both sides match in bf16, on a processor that multiplies it."""
+    if not has_native_bf16():
+        return {}
+    sides = partial(case.logits, "bf16"), partial(case.peer_logits, "bf16")
+    assert_close(sides[0](), sides[1](), atol=0.05, rtol=0)
+    return {"Ratio, bf16": ratio(*(partial(run, side) for side in sides))}
+
+
+def two_places(ratios: dict[str, float]) -> Row:
+    return {column: f"{value:.2f}" for column, value in ratios.items()}
+
+
+def means(ratios: list[dict[str, float]]) -> Row:
+    mean = {column: geometric_mean(own[column] for own in ratios) for column in ratios[0]}
+    return {"Case": "Geometric mean"} | two_places(mean)
+
+
+def batch_per_core(logits: Work) -> list[torch.Tensor]:
+    return run_on_cores(lambda _: logits(), range(torch.get_num_threads()))
 
 
 @torch.no_grad()
 def inference() -> Iterator[Row]:
-    """A batch for each core, as a run evaluates; and one call on one episode."""
-    cores, ratios = range(torch.get_num_threads()), []
+    """One call on one episode; and a batch on each core for both sides, as a run evaluates."""
+    rate, ratios = matmul_rate(), []
     for shape in CASES:
-        case, one = Case(*shape), Case(*shape, count=1)
-        works = [
-            partial(run_on_cores, lambda _, case=case: case.logits(), cores),
-            lambda case=case: [case.peer_logits() for _ in cores],
-            partial(run_on_cores, lambda _, case=case: case.logits("bf16"), cores),
-        ]
-        assert_close(case.logits("bf16"), case.logits(), atol=0.02, rtol=0)
-        cells, (ours, peer, reduced) = side_by_side(case.label, *works)
-        alone = best_times(one.logits, one.peer_logits, seconds=0.5, least=2)
-        ratios.append([peer / ours, peer / reduced, alone[1] / alone[0]])
-        share = f"{len(cores) * case.flops / ours / matmul_rate():.0%}" if shape[0] == 196 else ""
-        yield cells | _ratios(ratios[-1]) | {"Of matmul rate": share}
-    yield {"Case": "Geometric mean"} | _ratios(map(geometric_mean, zip(*ratios, strict=True)))
-
-
-def _ratios(values: Iterable[float]) -> Row:
-    columns = "Ratio", "Ratio, bf16", "Ratio, one call"
-    return {key: f"{value:.2f}" for key, value in zip(columns, values, strict=False)}
+        one, batch = Case(*shape, count=1), Case(*shape)
+        cells, (ours, peer) = side_by_side(one.label, one.logits, one.peer_logits)
+        batched = ratio(*(partial(batch_per_core, f) for f in (batch.logits, batch.peer_logits)))
+        ratios.append(
+            {"Ratio": peer / ours, "Ceiling": peer * rate / one.flops, "Ratio, batches": batched}
+            | bf16_ratio(one, call)
+        )
+        yield cells | two_places(ratios[-1])
+    yield means(ratios)
 
 
 def matmul_rate() -> float:
-    """The best of MKL, oneDNN and NumPy on square matrices, in operations a second."""
+    """The better of MKL and oneDNN on square matrices, in operations per second."""
     a, b = torch.randn(2, 2048, 2048)
-    times = best_times(lambda: a @ b, lambda: linear(a, b), seconds=0, least=2)
-    times += best_times(lambda: a.numpy() @ b.numpy(), seconds=0, least=2)
-    time.sleep(0.2)  # until NumPy's threads stop spinning
-    return 2 * len(a) ** 3 / min(times)
+    return 2 * len(a) ** 3 / min(best_times(lambda: a @ b, lambda: linear(a, b), seconds=0))
 
 
 def training() -> Iterator[Row]:
     """The loss and the gradients of one batch."""
     ratios = []
     for case in (Case(*shape) for shape in CASES if shape[0] != 49):
-        sides = case.logits, case.peer_logits, partial(case.logits, "bf16")
-        works = (partial(case.gradients, logits) for logits in sides)
-        cells, (ours, peer, reduced) = side_by_side(case.label, *works)
-        ratios.append([peer / ours, peer / reduced])
-        yield cells | _ratios(ratios[-1])
-    yield {"Case": "Geometric mean"} | _ratios(map(geometric_mean, zip(*ratios, strict=True)))
+        works = (partial(case.gradients, logits) for logits in (case.logits, case.peer_logits))
+        cells, (ours, peer) = side_by_side(case.label, *works)
+        ratios.append({"Ratio": peer / ours} | bf16_ratio(case, case.gradients))
+        yield cells | two_places(ratios[-1])
+    yield means(ratios)
 
 
 @torch.no_grad()
@@ -139,28 +155,24 @@ def _update(channels: int, dropout: float) -> Row:
     encoder = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
     encoder.layers.load_state_dict(method.layers.state_dict())
     labels, y = torch.arange(WAYS).repeat_interleave(5), torch.arange(QUERIES) % WAYS
-    episodes = [
-        torch.randn(WAYS * 5 + QUERIES, channels).tensor_split([WAYS * 5]) for _ in range(10)
-    ]
-    graph = Batch.from_data_list([episode_graph(s, labels, q, query_y=y) for s, q in episodes])
-
-    def peer_losses() -> Iterator[torch.Tensor]:
-        for support, query in episodes:
-            yield peers.prototypeformer_loss(encoder, support.view(WAYS, 5, -1), query, y) / 10
-
+    support, query = torch.randn(10, WAYS * 5, channels), torch.randn(10, QUERIES, channels)
+    graph = Batch.from_data_list(
+        [episode_graph(s, labels, q, query_y=y) for s, q in zip(support, query, strict=True)]
+    )
+    dense = support.view(10, WAYS, 5, channels), query, graph.y
+    losses = partial(method.loss, graph), partial(peers.prototypeformer_loss, encoder, *dense)
     method.eval(), encoder.eval()
-    assert_close(method.loss(graph), sum(peer_losses()), atol=1e-3, rtol=1e-3)
+    assert_close(losses[0](), losses[1](), atol=1e-3, rtol=1e-3)
 
-    def updater(model: torch.nn.Module, losses: Any) -> Any:
+    def updater(model: torch.nn.Module, loss: Work) -> Work:
         optimizer = torch.optim.Adam(model.train().parameters(), 1e-4, fused=True)
 
         def update() -> None:
-            for loss in losses():
-                loss.backward()
+            loss().backward()
             optimizer.step()
             optimizer.zero_grad()
 
         return update
 
-    works = updater(method, lambda: [method.loss(graph)]), updater(encoder, peer_losses)
+    works = map(updater, (method, encoder), losses)
     return side_by_side(f"d = {channels}, dropout {dropout}", *works)[0]

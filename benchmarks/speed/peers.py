@@ -4,23 +4,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy, linear, normalize
 from torch_geometric.nn import GCNConv
 
 
-def dense_patsiml(method: Any, support: Tensor, query: Tensor, text: Tensor) -> Tensor:
-    """A block a class, one matmul, ``topk``. All episodes are computed at once.
+def dense_patsiml(
+    method: Any, support: Tensor, query: Tensor, text: Tensor, products: torch.dtype
+) -> Tensor:
+    """A block per class, one matmul, ``topk``. All episodes are computed at once.
 
     ``support`` is ``[episodes, ways, shots * patches, d]``, ``query`` ``[episodes, images,
-    patches, d]`` and ``text`` ``[episodes, ways, width]``.
+    patches, d]`` and ``text`` ``[episodes, ways, width]``. ``products`` is the dtype of the
+    matching's matmul, as in pgfsl.
     """
     unit = normalize(support, dim=-1)
     adjacency = 1 + unit @ unit.mT
     root = adjacency.sum(-1, keepdim=True).rsqrt()
     adjacency, h = root * adjacency * root.mT, support
     for conv in method.convs:
-        h = (adjacency @ conv.lin(h)).relu()
-    return _names_and_matching(method, h, query, text)
+        h = (adjacency @ linear(h, conv.lin.weight)).relu()
+    return _names_and_matching(method, h, query, text, products)
 
 
 def gcnconv_patsiml(method: Any, support: Tensor, query: Tensor, text: Tensor) -> Tensor:
@@ -36,29 +39,38 @@ def gcnconv_patsiml(method: Any, support: Tensor, query: Tensor, text: Tensor) -
         stock = GCNConv(h.size(1), h.size(1), add_self_loops=False, bias=False)
         stock.lin.weight = conv.lin.weight
         h = stock(h, edge_index, weight).relu()
-    return _names_and_matching(method, h.view_as(support), query, text)
+    return _names_and_matching(method, h.view_as(support), query, text, torch.float32)
 
 
-def _names_and_matching(method: Any, h: Tensor, query: Tensor, text: Tensor) -> Tensor:
+def _names_and_matching(
+    method: Any, h: Tensor, query: Tensor, text: Tensor, products: torch.dtype
+) -> Tensor:
     mlp, top_l = method.interaction, method.options.top_l
     joined = torch.cat([h, text[:, :, None].expand(-1, -1, h.size(2), -1)], -1)
-    h = h + mlp.lin2(mlp.lin1(joined).sigmoid()).sigmoid()
-    cosines = normalize(query, dim=-1).flatten(1, 2) @ normalize(h, dim=-1).flatten(1, 2).mT
-    cosines = cosines.view(*query.shape[:3], *h.shape[1:3])
-    scores = cosines.topk(top_l, sorted=False).values.sum((2, 4)).flatten(0, 1)
+    h = h + linear(mlp.lin1(joined).sigmoid(), mlp.lin2.weight, mlp.lin2.bias).sigmoid()
+    rows, columns = (normalize(x, dim=-1).flatten(1, 2).to(products) for x in (query, h))
+    cosines = (rows @ columns.mT).view(*query.shape[:3], *h.shape[1:3])
+    scores = cosines.topk(top_l, sorted=False).values.sum((2, 4), dtype=h.dtype).flatten(0, 1)
     return method.patch_scale(scores / (query.size(2) * top_l))
 
 
 def prototypeformer_loss(encoder: Any, support: Tensor, query: Tensor, y: Tensor) -> Tensor:
-    """One episode, ``[ways, shots, d]``. Its whole supports are one batch, its subsets another."""
+    """The mean over all episodes, whose supports are one batch and whose subsets are another.
+
+    ``support`` is ``[episodes, ways, shots, d]``, ``query`` ``[episodes, images, d]`` and ``y``
+    ``[episodes * images]``.
+    """
+    episodes, ways, shots, width = support.shape
 
     def extract(sets: Tensor) -> Tensor:
-        return encoder(torch.cat([sets.mean(1, keepdim=True), sets], 1))[:, 0]
+        sets = sets.flatten(0, -3)
+        out = encoder(torch.cat([sets.mean(1, keepdim=True), sets], 1))
+        return out[:, 0].reshape(episodes, -1, width)
 
-    ways, shots, _ = support.shape
     kept = (~torch.eye(shots, dtype=torch.bool)).nonzero()[:, 1].view(shots, -1)
-    prototypes, parts = extract(support), extract(support[:, kept].flatten(0, 1))
+    prototypes, parts = extract(support), extract(support[:, :, kept])
     label = torch.arange(ways).repeat_interleave(shots)
     distance, same = torch.cdist(parts, parts).square(), label[:, None] == label
-    contrast = ((distance[same].sum() + 1) / (distance[~same].sum() + 1) / ways).exp()
-    return cross_entropy(-torch.cdist(query, prototypes).square(), y) + contrast
+    ratio = (distance[:, same].sum(1) + 1) / (distance[:, ~same].sum(1) + 1)
+    logits = -torch.cdist(query, prototypes).square().flatten(0, 1)
+    return cross_entropy(logits, y) + (ratio / ways).exp().mean()
