@@ -256,11 +256,13 @@ class PatSiML(Method):
             is_support, cosine=self.options.adjacency == "cosine"
         )
         x = h = self.embed_patches(graph.x.index_select(0, nodes))
+        adjacency = self.convs[0].normalized(edges) if self.convs else edges
         for step, conv in enumerate(self.convs):
-            out = conv(h, edges, edge_weight).relu_()
+            out = conv(h, adjacency, edge_weight).relu_()
             h = h + self.conv_gains[step](out) if self.options.residual else out
-        keep = is_support[nodes]  # listed edges may reach other nodes too
-        return (x, h) if keep.all() else (x[keep], h[keep])
+        if isinstance(edges, Tensor):  # listed edges may reach other nodes too
+            return x[is_support[nodes]], h[is_support[nodes]]
+        return x, h
 
     def _support(self, graph: EpisodeGraph) -> tuple[Tensor | None, Tensor | None, Head | None]:
         """The patches after step 4, the prototypes before it, and their head, if each counts."""

@@ -14,6 +14,33 @@ from pgfsl.graph.edges import edge_chunks
 from pgfsl.ops.onednn import Linear
 
 
+class NormalizedCliques:
+    """Cliques with the normalised adjacency of their weights ``1 + cos``, for many steps.
+
+    Args:
+        cliques: They must have features.
+        powers: Of the degrees, left and right of the adjacency.
+
+    Attributes:
+        factors: By the size of the cliques, one or two matrices whose product is the adjacency.
+    """
+
+    def __init__(self, cliques: Cliques, powers: tuple[float, float]) -> None:
+        assert cliques.x is not None
+        self.cliques, self.powers = cliques, powers
+        self.factors = {x.size(1): self._factors(x) for x in cliques.split(cliques.x)}
+
+    def _factors(self, x: Tensor) -> list[Tensor]:
+        unit = normalize(x, dim=-1)
+        if x.size(1) <= x.size(2):
+            adjacency = (unit @ unit.mT).add_(1)
+            left, right = map(adjacency.sum(2, keepdim=True).pow, self.powers)
+            return [left * adjacency * right.mT]
+        u = pad(unit, (0, 1), value=1)  # the adjacency is u uᵀ, and larger than u
+        left, right = map((u.sum(1, keepdim=True) @ u.mT).mT.pow, self.powers)
+        return [u * left, (u * right).mT]
+
+
 class ClassConv(MessagePassing):
     r"""One step of PatSiML's GCN before its ReLU (Sec. 3.3.1): :math:`\hat{A} X W`.
 
@@ -44,13 +71,32 @@ class ClassConv(MessagePassing):
         torch.nn.init.xavier_uniform_(self.lin.weight)
 
     def forward(
-        self, x: Tensor, edges: Tensor | Cliques, edge_weight: Tensor | None = None
+        self,
+        x: Tensor,
+        edges: Tensor | Cliques | NormalizedCliques,
+        edge_weight: Tensor | None = None,
     ) -> Tensor:
-        if not isinstance(edges, Cliques):
-            return self._explicit(self.lin(x), edges, edge_weight)
-        if edges.x is None:  # equal weights make either norm the clique's mean
+        edges = self.normalized(edges)
+        if isinstance(edges, NormalizedCliques):
+            return edges.cliques.map(lambda x: self._fused(x, *edges.factors[x.size(1)]), x)
+        if isinstance(edges, Cliques):  # equal weights make either norm the clique's mean
             return edges.map(lambda x: self.lin(x.mean(1, keepdim=True)).expand_as(x), x)
-        return edges.map(self._fused, x, edges.x)
+        return self._explicit(self.lin(x), edges, edge_weight)
+
+    def normalized(
+        self, edges: Tensor | Cliques | NormalizedCliques
+    ) -> Tensor | Cliques | NormalizedCliques:
+        """Does the work that all steps of this ``norm`` on the same edges share.
+
+        Args:
+            edges: As the layer takes them.
+
+        Returns:
+            What to give the layers in their place.
+        """
+        if isinstance(edges, Cliques) and edges.x is not None:
+            return NormalizedCliques(edges, self.powers)
+        return edges
 
     def message(self, x_j: Tensor, weight: Tensor) -> Tensor:
         return weight[:, None] * x_j
@@ -75,11 +121,5 @@ class ClassConv(MessagePassing):
             )
         return out * degree.pow(self.powers[0])
 
-    def _fused(self, x: Tensor, similar: Tensor) -> Tensor:
-        """With rows ``u = [x / |x| ; 1]``, a clique's ``A = 1 + cos`` is ``U Uᵀ``."""
-        u = pad(normalize(similar, dim=-1), (0, 1), value=1)  # [cliques, size, d + 1]
-        degree = u @ u.sum(1)[..., None]
-        left, right = (u * degree.pow(power) for power in self.powers)
-        if x.size(1) > u.size(2):  # the factors are smaller than A
-            return left @ self.lin(right.mT @ x)
-        return self.lin((left @ right.mT) @ x)
+    def _fused(self, x: Tensor, left: Tensor, right: Tensor | None = None) -> Tensor:
+        return self.lin(left @ x) if right is None else left @ self.lin(right @ x)

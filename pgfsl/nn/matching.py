@@ -79,6 +79,10 @@ class PatchMatching(MessagePassing):
     ) -> Tensor:
         """Returns each query patch's scores, ``[query patches, most ways]``."""
         sizes, by_class = torch.bincount(support_class), support_class.argsort(stable=True)
+        if _is_regular(graph, sizes):
+            shape = len(graph.num_ways), -1, int(sizes[0])
+            s = support.index_select(0, by_class).unflatten(0, shape)
+            return self._match(query.unflatten(0, shape[:2]), s).flatten(0, 1)
         first_patch, first_class = cumsum(sizes), cumsum(graph.num_ways)
         first_query = cumsum(query_patch_counts(graph))[cumsum(graph.num_queries)]
         queries = query.split(first_query.diff().tolist())
@@ -94,15 +98,15 @@ class PatchMatching(MessagePassing):
                 q = query.unflatten(0, (len(members), -1))
             else:
                 q = torch.stack([queries[i] for i, _ in members])
-            # A query patch's length changes none of its rankings, so it is divided out last.
-            lengths = q.norm(dim=-1, keepdim=True).clamp(min=1e-12)
-            lengths = lengths * min(self.top_l, size) if self.reduce == "mean" else lengths
-            scores = (top_l_sum(q, s, self.top_l, self.products) / lengths).to(out.dtype)
-            if scores.numel() == out.numel():
-                return scores.reshape(out.shape)
             patches = first_query[episode, None] + torch.arange(rows).to(label)
-            out[patches[..., None], label[:, None]] = scores
+            out[patches[..., None], label[:, None]] = self._match(q, s)
         return out
+
+    def _match(self, query: Tensor, support: Tensor) -> Tensor:
+        """A query patch's length changes none of its rankings, so it is divided out last."""
+        lengths = query.norm(dim=-1, keepdim=True).clamp(min=1e-12)
+        lengths = lengths * min(self.top_l, support.size(2)) if self.reduce == "mean" else lengths
+        return (top_l_sum(query, support, self.top_l, self.products) / lengths).to(query.dtype)
 
     def __repr__(self) -> str:
         return f"PatchMatching({self.top_l}, reduce={self.reduce!r})"
@@ -111,6 +115,12 @@ class PatchMatching(MessagePassing):
 def query_patch_counts(graph: EpisodeGraph) -> Tensor:
     """Returns the tokens that each query is matched by: its patches, or its global token."""
     return graph.patch_counts[graph.is_query_image].clamp(min=1)
+
+
+def _is_regular(graph: EpisodeGraph, sizes: Tensor) -> bool:
+    """Whether all episodes have one shape, and all classes one size."""
+    counts = sizes, graph.num_ways, graph.num_queries, graph.patch_counts
+    return all(len(set(x.tolist())) == 1 for x in counts) and bool(graph.num_queries[0])
 
 
 def _equal_shapes(

@@ -2,25 +2,49 @@
 
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
-MAX_SORTED_LENGTH = 256  # NumPy sorts a row this short faster than it partitions it
+MAX_SORTED_LENGTH = 256  # NumPy selects from a row this short by a sorting network
 MERGE_SORTED = torch.backends.cpu.get_cpu_capability() == "AVX512"  # Zen 4 partitions slowly
+SPARE_BITS = 29  # that are zero at the end of a float32 which is widened to a float64
 
 
 def topk_values(x: Tensor, count: int) -> Tensor:
     """Equals ``x.topk(count).values``, in any order. May reorder its input."""
-    if count == 1:
-        return x.amax(-1, keepdim=True)
     if not x.is_cpu:
         return x.topk(count, sorted=False).values
     if x.size(-1) > MAX_SORTED_LENGTH and _group_size(x.size(-1), count) > 1:
         x, _ = _candidates(x, count)
-    x = _for_numpy(x)
+    return _largest(_for_numpy(x), count)
+
+
+def topk_indices(x: Tensor, count: int) -> Tensor:
+    """Equals ``x.topk(count).indices``, in any order."""
+    if not x.is_cpu or x.dtype == torch.float64:
+        return x.topk(count, sorted=False).indices
+    if count == 1:
+        return torch.from_numpy(_for_numpy(x).numpy().argmax(-1, keepdims=True))
+    if (size := _group_size(x.size(-1), count)) == 1:
+        return _indices_in_spare_bits(x, count)
+    candidates, groups = _candidates(x, count)
+    places = topk_indices(candidates, count)
+    return places // count * (x.size(-1) // size) + groups.gather(-1, places % count)
+
+
+def _indices_in_spare_bits(x: Tensor, count: int) -> Tensor:
+    """Selects values that carry their index, which is several times faster than ``argpartition``.
+
+    An index survives only in a finite, normal number, so NaN, infinities and 0 are replaced.
+    """
+    keys = x.nan_to_num(torch.finfo(x.dtype).max).double().add_(2.0**-1000)
+    keys.view(torch.int64).bitwise_or_(torch.arange(x.size(-1)))
+    return _largest(keys, count).view(torch.int64) & (2**SPARE_BITS - 1)
+
+
+def _largest(x: Tensor, count: int) -> Tensor:
     parts = 1 << ((x.size(-1) - 1) // MAX_SORTED_LENGTH).bit_length()
-    if parts == 1 or (MERGE_SORTED and not x.size(-1) % parts and x.size(-1) >= parts * count):
+    if MERGE_SORTED and not x.size(-1) % parts and x.size(-1) >= parts * count:
         return _merged(x.unflatten(-1, (parts, -1)), count)
     x.numpy().partition(-count)
     return x[..., -count:]
@@ -36,35 +60,6 @@ def _merged(parts: Tensor, count: int) -> Tensor:
     first, second = parts[..., -count:].chunk(2, -2)
     parts = torch.maximum(first, second.flip(-1))
     return parts[..., 0, :] if parts.size(-2) == 1 else _merged(parts, count)
-
-
-def topk_indices(x: Tensor, count: int) -> Tensor:
-    """Equals ``x.topk(count).indices``, in any order."""
-    if not x.is_cpu:
-        return x.topk(count, sorted=False).indices
-    if count == 1:
-        return torch.from_numpy(_for_numpy(x).numpy().argmax(-1, keepdims=True))
-    if (size := _group_size(x.size(-1), count)) == 1:
-        return _indices_by_threshold(x, count)
-    candidates, groups = _candidates(x, count)
-    places = topk_indices(candidates, count)
-    return places // count * (x.size(-1) // size) + groups.gather(-1, places % count)
-
-
-def _indices_by_threshold(x: Tensor, count: int) -> Tensor:
-    """Selecting values and looking them up is several times faster than ``argpartition``."""
-    rows = _for_numpy(x).reshape(-1, x.size(-1))
-    if x.element_size() < 4:  # ties are slow, and widening left spare bits that can break them
-        rows.view(torch.int32).bitwise_or_(torch.arange(x.size(-1), dtype=torch.int32) % 2**13)
-    values = topk_values(rows.clone(), count)
-    least = values.amin(-1, keepdim=True)
-    if least.isnan().any():
-        return x.topk(count).indices
-    chosen, ties = rows.numpy() > least.numpy(), np.flatnonzero(rows.numpy() == least.numpy())
-    row, wanted = ties // x.size(-1), (values == least).sum(-1).numpy()
-    chosen.put(ties[np.arange(len(ties)) - row.searchsorted(row) < wanted[row]], True)
-    places = torch.from_numpy(np.flatnonzero(chosen)).view(-1, count)
-    return places.sub_(torch.arange(len(rows))[:, None] * x.size(-1)).view(*x.shape[:-1], count)
 
 
 def _candidates(x: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Sums of the L largest dot products, tile by tile, so that no similarity matrix is ever whole."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from pgfsl.ops.threads import run_on_cores
 Tile = tuple[slice, slice, slice]  # episodes, query rows, classes
 
 CPU_TILE, GPU_TILE = 1 << 19, 1 << 27  # similarities held at once
-MIN_PARALLEL_TILES = 12  # fewer are done before torch's own spinning threads free their cores
+ROW_MULTIPLE = 32  # of a tile's rows; matmuls on other numbers are up to a tenth slower
+MIN_PARALLEL_TILES = 8  # fewer are done before torch's own spinning threads free their cores
 
 
 @torch.compiler.disable
@@ -49,34 +50,27 @@ def _tiles(query: Tensor, support: Tensor) -> Iterator[Tile]:
     if query.is_cpu and row_step * class_step * size * query.size(2) >= onednn.MIN_FLOPS:
         episode_step = 1
 
-    def even(total: int, step: int) -> list[slice]:
+    def even(total: int, step: int, multiple: int = 1) -> list[slice]:
         count = -(-total // step)
-        return [slice(i * total // count, (i + 1) * total // count) for i in range(count)]
+        multiple = multiple if step > 2 * multiple else 1
+        starts = [i * total // count // multiple * multiple for i in range(count)]
+        return [slice(*ends) for ends in pairwise([*starts, total])]
 
-    return product(even(episodes, episode_step), even(rows, row_step), even(classes, class_step))
+    parts = even(episodes, episode_step), even(rows, row_step, ROW_MULTIPLE)
+    return product(*parts, even(classes, class_step))
 
 
 def _forward(query: Tensor, support: Tensor, top_l: int, chosen: Tensor | None) -> Tensor:
     """Compute the sums, and fill ``chosen`` with the support rows that are in them."""
     out, tiles = query.new_empty(*query.shape[:2], support.size(1)), list(_tiles(query, support))
-    dtype, packed = support.dtype, {}
-    for episodes, rows, classes in tiles:
-        key, s = (episodes.start, classes.start), support[episodes, classes]
-        large = s.numel() * query.size(1) >= onednn.MIN_FLOPS
-        if (
-            large
-            and len(s) == 1
-            and key not in packed
-            and onednn.is_supported(weight := s.flatten(0, 2))
-        ):
-            packed[key] = weight if rows.stop == query.size(1) else onednn.pack(weight)
 
     def work(tile: Tile) -> None:
         episodes, rows, classes = tile
-        q, s = query[episodes, rows].to(dtype), support[episodes, classes]
-        weight = packed.get((episodes.start, classes.start))
-        similarity = q @ s.flatten(1, 2).mT if weight is None else onednn.multiply(q, weight)
-        similarity = similarity.unflatten(2, s.shape[1:3])
+        q, s = query[episodes, rows].to(support.dtype), support[episodes, classes]
+        if chosen is None and top_l == 1:  # torch vectorises a maximum across rows, not along one
+            out[tile] = _products(s.flatten(1, 2), q).unflatten(1, s.shape[1:3]).amax(2).mT
+            return
+        similarity = _products(q, s.flatten(1, 2)).unflatten(2, s.shape[1:3])
         if chosen is None:
             values = topk_values(similarity, top_l)
         else:
@@ -86,6 +80,11 @@ def _forward(query: Tensor, support: Tensor, top_l: int, chosen: Tensor | None) 
 
     run_on_cores(work, tiles, parallel=query.is_cpu and len(tiles) >= MIN_PARALLEL_TILES)
     return out
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """Equals ``a @ b.mT``."""
+    return onednn.linear(a[0], b[0])[None] if len(a) == 1 else a @ b.mT
 
 
 class _TopLSum(torch.autograd.Function):

@@ -33,6 +33,14 @@ def test_sums_and_gradients_equal_topk_whatever_the_tile(shape, count, tile):
         assert_same_with_gradients(out, expected, [query, support])
 
 
+@given(st.integers(65, 700), st.sampled_from([1, 3]))
+def test_many_rows_are_each_matched_once(rows, count):
+    query, support = torch.randn(1, rows, 4), torch.randn(1, 2, 25, 4)
+    with patch.object(top_l, "CPU_TILE", 4096):
+        out = top_l.top_l_sum(query, support, count)
+    torch.testing.assert_close(out, dense(query, support, count))
+
+
 @given(st.sampled_from([1, 9]), st.booleans())
 def test_products_in_bf16_are_near_and_their_sums_are_fp32(count, grad):
     query, support = torch.randn(2, 900, 64, requires_grad=grad), torch.randn(2, 3, 100, 64)
