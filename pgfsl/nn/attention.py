@@ -60,13 +60,14 @@ class ClassAttention(MessagePassing):
     ) -> Tensor:
         if isinstance(edges, Cliques) and targets is not None:
             return self.out_proj(self._fused_at(rows(x, origin), edges, targets).flatten(1))
-        qkv = rows(linear(x, self.in_proj_weight, self.in_proj_bias), origin)
-        qkv = qkv.unflatten(1, (3, self.heads, -1))  # [nodes, 3, heads, width]
-        if isinstance(edges, Cliques):
-            out = edges.map(self._fused, qkv)
-        else:
-            query, key, value = qkv.unbind(1)
+        qkv = linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(1, (3, self.heads, -1))
+        if not isinstance(edges, Cliques):
+            query, key, value = rows(qkv, origin).unbind(1)  # [nodes, heads, width]
             out = self.propagate(edges, query=query, key=key, value=value, weight=edge_weight)
+        elif origin is None:
+            out = edges.map(self._fused, qkv)
+        else:  # gathers once, straight into the cliques' order
+            out = edges.map(lambda block: self._fused(rows(qkv, block)), origin)
         return self.out_proj(rows(out, targets).flatten(1))
 
     def message(
@@ -95,24 +96,22 @@ class ClassAttention(MessagePassing):
         return (self.dropout(attention) @ value).transpose(1, 2)
 
     def _fused_at(self, x: Tensor, cliques: Cliques, targets: Tensor) -> Tensor:
-        """With one query a clique, ``W_k`` moves onto the query and ``W_v`` after the sum."""
+        """With one query per clique, ``W_k`` moves onto the query and ``W_v`` after the sum."""
         w_query, w_key, w_value = self.in_proj_weight.unflatten(0, (3, self.heads, -1)).unbind()
         b_query, _, b_value = self.in_proj_bias.view(3, self.heads, 1, -1).unbind()
-        query = torch.baddbmm(b_query, rows(x, targets).expand(self.heads, -1, -1), w_query.mT)
-        probe = (query * self.scale @ w_key).transpose(0, 1)  # [targets, heads, channels]
+        queries = linear(rows(x, targets), w_query.flatten(0, 1), b_query.flatten()) * self.scale
         target_of = cliques.index.new_empty(int(cliques.index.max()) + 1)
         target_of[cliques.index[targets]] = torch.arange(len(targets), device=x.device)
-        order, mixed, mass = [], [], []
+        order, out = [], []
         for tokens, index in zip(cliques.split(x), cliques.split(cliques.index), strict=True):
             order.append(target_of[index[:, 0]])
-            attention = self.dropout((rows(probe, order[-1]) @ tokens.mT).softmax(-1))
-            mixed.append(attention @ tokens)
-            mass.append(attention.sum(-1, keepdim=True))  # 1, but for dropout
-        out = (
-            torch.cat(mixed).transpose(0, 1) @ w_value.mT
-            + torch.cat(mass).transpose(0, 1) * b_value
-        )
-        return rows(out.transpose(0, 1), torch.cat(order).argsort())
+            query = rows(queries, order[-1]).unflatten(1, (self.heads, -1)).transpose(0, 1)
+            probe = (query @ w_key).transpose(0, 1)  # [cliques, heads, channels]
+            attention = self.dropout((probe @ tokens.mT).softmax(-1))
+            mixed = (attention @ tokens).transpose(0, 1)
+            mass = attention.sum(-1, keepdim=True).transpose(0, 1)  # 1, but for dropout
+            out.append(torch.baddbmm(mass * b_value, mixed, w_value.mT).transpose(0, 1))
+        return rows(torch.cat(out), torch.cat(order).argsort())
 
 
 class ClassTransformerLayer(torch.nn.Module):
@@ -138,7 +137,7 @@ class ClassTransformerLayer(torch.nn.Module):
         self.linear1 = Linear(channels, hidden_channels)
         self.linear2 = Linear(hidden_channels, channels)
         self.norm1, self.norm2 = torch.nn.LayerNorm(channels), torch.nn.LayerNorm(channels)
-        self.dropout = Dropout(dropout)
+        self.dropout = Dropout(dropout, inplace=True)
 
     def forward(
         self,
@@ -151,8 +150,10 @@ class ClassTransformerLayer(torch.nn.Module):
     ) -> Tensor:
         attended = self.self_attn(x, edges, edge_weight, origin=origin, targets=targets)
         x = self.norm1(rows(rows(x, origin), targets) + self.dropout(attended))
-        return self.norm2(x + self.dropout(self.linear2(self.dropout(self.linear1(x).relu_()))))
+        hidden = self.dropout(self.linear1(x)).relu_()  # in this order, both can work in place
+        return self.norm2(x + self.dropout(self.linear2(hidden)))
 
 
 def rows(x: Tensor, index: Tensor | None) -> Tensor:
-    return x if index is None else x.index_select(0, index)
+    """Equals ``x[index]``, whose gradient is slower; without an index, ``x``."""
+    return x if index is None else x.index_select(0, index.flatten()).unflatten(0, index.shape)

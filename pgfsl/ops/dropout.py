@@ -8,7 +8,7 @@ class Dropout(torch.nn.Dropout):
     """Torch draws a mask on one core, a number for each element. Here one serves four elements,
     which rounds ``p`` to a multiple of 1 / 65,536.
 
-    It otherwise equals ``torch.nn.Dropout``, which takes half as long again on ``[1550, 2048]``.
+    It otherwise equals ``torch.nn.Dropout``, which takes twice as long on ``[1550, 2048]``.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -16,5 +16,6 @@ class Dropout(torch.nn.Dropout):
         if not (self.training and input.is_cpu and 0 < dropped < 2**16):
             return super().forward(input)
         bits = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        kept = bits.view(torch.int16)[: input.numel()].view(input.shape) >= dropped - 2**15
-        return input * kept.to(input.dtype).div_(1 - dropped / 2**16)
+        draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
+        factors = draws.ge_(dropped - 2**15).to(input.dtype).mul_(1 / (1 - dropped / 2**16))
+        return input.mul_(factors) if self.inplace else input * factors
