@@ -11,6 +11,11 @@ def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def is_only_process() -> bool:
+    """Tells whether no launcher has started other processes beside this one."""
+    return os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def say(text: str) -> None:
     """Prints a line on standard error, in the first process only."""
     if is_first_process():

@@ -16,6 +16,7 @@ import numpy as np
 from filelock import FileLock
 
 from pgfsl.files import stored_format, write_json, writing
+from pgfsl.mapped import shares_mapped_arrays
 
 KEY_BYTES = 16
 FORMAT: dict[str, Any] = {"kind": "cache", "version": 1}
@@ -30,6 +31,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+@shares_mapped_arrays
 @dataclass(frozen=True)
 class MappedRows:
     """The rows of a memory-mapped table that belong to a set of images.

@@ -19,7 +19,7 @@ from pgfsl.data.images import Images, as_images
 from pgfsl.errors import InputError, some
 from pgfsl.progress import progress
 
-CHUNK = 256  # images
+CHUNK, GPU_CHUNK = 256, 2048  # images; decoding runs ahead of a GPU within a chunk
 MIN_IMPLIED = 50  # images of a transductive call, from which its label sets go by that call
 
 
@@ -42,8 +42,10 @@ def features(model: Model, images: Any) -> Iterator[tuple[Images, Sets, dict[int
         total, first = len(images := as_images(images)), images
     head = as_images(first)
     cache = any(os.path.isfile(head.name(i)) for i in range(len(head))[:CHUNK])  # noqa: PTH113
+    extractor = model.pipeline.extractor
+    size = CHUNK if extractor.device.type == "cpu" else GPU_CHUNK
     with progress("Classifying" if total > CHUNK else None, total, unit="image") as bar:
-        for chunk in model.pipeline.extractor.stream(images, CHUNK, cache):
+        for chunk in extractor.stream(images, size, cache):
             if sys.stderr.isatty():
                 bar.clear()  # the caller may print the answers
             yield chunk.images, chunk.sets, chunk.errors

@@ -10,7 +10,7 @@ from pgfsl.training.pretrain.config import GROUPS, Loading
 
 
 @click.command(
-    params=[*params(*GROUPS, Loading), *(p for p in params(Runtime) if p.name == "device")]
+    params=[*params(*GROUPS, Loading), *(p for p in params(Runtime) if p.name != "explicit_edges")]
 )
 @click.option("--out", metavar="DIR", help="The output folder; an unfinished one resumes.")
 @click.option("--overwrite", is_flag=True, help="Replace the backbone in that folder.")

@@ -51,7 +51,7 @@ def _run(method: str, /, as_json: bool, **settings: Any) -> None:
     params=[
         *params(DataOptions, Protocol, show_defaults=False),
         *(p for p in params(EncoderOptions, show_defaults=False) if p.name == "precision"),
-        *params(Runtime),
+        *(p for p in params(Runtime) if p.name != "workers"),
     ],
 )
 @click.argument("folder", metavar="RUN_DIR")

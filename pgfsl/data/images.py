@@ -14,6 +14,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from pgfsl.data.decode import decode
 from pgfsl.errors import InputError, some
+from pgfsl.mapped import shares_mapped_arrays
 
 
 class Images(ABC):
@@ -133,6 +134,7 @@ def concatenate(pieces: Sequence[Images]) -> Images:
     return _View(pieces, np.arange(sum(map(len, pieces))))
 
 
+@shares_mapped_arrays
 class _Items(Images):
     def __init__(self, items: Any, origin: str) -> None:
         self.items, self.origin = items, origin

@@ -1,8 +1,9 @@
 """From features and a list of episodes to PyG batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch.utils.data import DataLoader
 
 from pgfsl.data.episodes import Episodes, positions
 from pgfsl.graph import EpisodeGraph, episode_batch
+from pgfsl.mapped import shares_mapped_arrays
 from pgfsl.methods.options import GLOBAL, PATCHES
+from pgfsl.ops.transfers import upload
 
 
 class Rows(Protocol):
@@ -24,6 +27,7 @@ class Rows(Protocol):
     def __getitem__(self, images: np.ndarray, /) -> np.ndarray: ...
 
 
+@shares_mapped_arrays
 @dataclass(frozen=True, eq=False)
 class Features:
     """The tokens of a set of items, such as images.
@@ -49,11 +53,7 @@ class Features:
             episodes: Drawn from these items.
             device: Where the batch is built.
         """
-
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device)
-
-        sets = self.take(episodes, device)
+        sets, tensor = self.take(episodes, device), torch.from_numpy
         ragged = {}
         if self.patch_counts is not None and PATCHES in sets:
             ragged["patch_counts"] = tensor(self.patch_counts[episodes.images])
@@ -92,9 +92,20 @@ class Features:
         rows = np.repeat(self._first_patches[items], counts) + positions(counts)
         sets[PATCHES] = _take(self.patches, rows, device)
         if GLOBAL not in sets:
-            lengths = torch.from_numpy(counts).to(device)
-            sets[GLOBAL] = torch.segment_reduce(sets[PATCHES], "mean", lengths=lengths)
+            lengths = upload(torch.from_numpy(counts), device)
+            sets[GLOBAL] = torch.segment_reduce(sets[PATCHES], "mean", lengths=lengths, unsafe=True)
         return sets
+
+    def ahead(self, parts: Sequence[Episodes]) -> Iterator["Features"]:
+        """Says which episodes come next, so that features which have images to decode can start.
+
+        Args:
+            parts: What :meth:`graph` will be given, in turn.
+
+        Returns:
+            For each part, the features to build its graph from.
+        """
+        return repeat(self, len(parts))
 
     def batch_size(self, episodes: Episodes, device: torch.device | str = "cpu") -> int:
         """Returns how many episodes to take at once when nothing else decides it.
@@ -155,4 +166,4 @@ class EpisodeLoader(DataLoader):
 
 
 def _take(rows: Rows, index: np.ndarray, device: torch.device | str) -> Tensor:
-    return torch.as_tensor(rows[index]).to(device).float()
+    return upload(torch.as_tensor(rows[index]), device).float()

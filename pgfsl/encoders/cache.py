@@ -9,8 +9,7 @@ import numpy as np
 
 from pgfsl.data.images import Images
 from pgfsl.data.sets import ImageSet
-from pgfsl.encoders.encoder import DTYPES, Encoder, Plan
-from pgfsl.encoders.pictures import read_pictures
+from pgfsl.encoders.encoder import DTYPES, Encoder, Plan, read_for
 from pgfsl.encoders.store import features_dir
 from pgfsl.errors import InputError, some
 from pgfsl.methods.options import GLOBAL, PATCHES
@@ -149,10 +148,8 @@ class FeatureCache:
         }
         todo = sorted(set().union(*needed.values()))
         errors: dict[int, InputError] = {}
-        preprocesses = [encoder.backbone.preprocess for encoder in needed]
-        batch_size = max(encoder.batch_size for encoder in needed)
         with progress(label and f"Encoding {label}", len(todo), unit="image") as bar:
-            for block in read_pictures(images, todo, preprocesses, batch_size, digests=True):
+            for block in read_for(list(needed), images, todo, digests=True):
                 for i, digest in zip(block.indices, block.digests, strict=True):
                     if digest != digests[i]:
                         say(f"{images.name(i)} has changed since it was first read.")

@@ -10,20 +10,22 @@ import numpy as np
 import torch
 
 from pgfsl.data.images import Images
-from pgfsl.devices import autocast, pick_device, pick_precision
+from pgfsl.devices import autocast, pick_device, pick_precision, pick_workers
 from pgfsl.encoders import keys
 from pgfsl.encoders.backbone import Backbone, trial_pixels
-from pgfsl.encoders.pictures import read_pictures
+from pgfsl.encoders.pictures import Block, read_pictures
 from pgfsl.encoders.quantized import MEASURED, Quantized, has_int8
 from pgfsl.errors import InputError
 from pgfsl.methods.options import GLOBAL, LAYERS, PATCHES
 from pgfsl.ops.onednn import is_x86
 from pgfsl.ops.threads import run_on_cores
+from pgfsl.ops.transfers import download
 
 PIPELINE = 2  # part of every cache key: raise it when decoding or encoding changes any feature
 DTYPES: dict[str, type] = {GLOBAL: np.float32, PATCHES: np.float16, LAYERS: np.float32}
 MAX_BATCH_SIZE = 32
 BATCH_FLOATS = 200_000  # of a batch's tokens on a CPU, so that they stay in one core's cache
+GPU_BATCH_SIZE, GPU_BATCH_PIXELS = 256, 128 * 224**2
 
 
 class Encoded(NamedTuple):
@@ -109,7 +111,8 @@ class Encoder:
     def batch_size(self) -> int:
         """Images per forward pass. On a CPU each core takes a batch of its own."""
         if self.device.type != "cpu":
-            return MAX_BATCH_SIZE
+            fitting = GPU_BATCH_PIXELS // self.backbone.preprocess.size**2
+            return int(np.clip(fitting, 1, GPU_BATCH_SIZE))
         patches, channels = self.token_shape
         return int(np.clip(BATCH_FLOATS // ((patches + 1) * channels), 2, MAX_BATCH_SIZE))
 
@@ -150,7 +153,7 @@ class Encoder:
         """
         _ = self.key  # notices changed weights
         kinds = [GLOBAL, PATCHES] if patches else [GLOBAL]
-        for block in read_pictures(images, indices, [self.backbone.preprocess], self.batch_size):
+        for block in read_for([self], images, indices):
             tokens = self.embed(block.pictures[0], kinds)
             yield Encoded(block.indices, tokens[GLOBAL], tokens.get(PATCHES), block.errors)
 
@@ -174,7 +177,7 @@ class Encoder:
         if self.precision == "int8":
             backbone = self._quantized.backbone(global_only={*kinds} == {GLOBAL})
 
-        def embed_batch(start: int) -> dict[str, np.ndarray]:
+        def embed_batch(start: int) -> dict[str, torch.Tensor]:
             batch = list(pictures[start : start + size])
             count = len(batch)
             if self.precision == "bf16":  # kernels go by shape, and in bf16 their rounding shows
@@ -182,16 +185,19 @@ class Encoder:
             pixels = backbone.preprocess.normalize(batch, self.device)
             with autocast(self.precision, self.device):
                 tokens = backbone.tokens(pixels, layers=LAYERS in kinds)
-            if not tokens[GLOBAL].isfinite().all():
-                raise InputError(
-                    f"{self.backbone.name} gives non-finite features; its weights are broken."
-                )
-            return {kind: _as_stored(tokens[kind][:count], kind) for kind in kinds}
+            stored = {kind: _as_stored(tokens[kind][:count], kind) for kind in kinds}
+            return stored | {"finite": tokens[GLOBAL].isfinite().all()[None]}
 
         # A user's module may keep state during a forward pass, so it gets one batch at a time.
         starts = range(0, len(pictures), size)
-        batches = run_on_cores(embed_batch, starts, parallel=not self._is_custom)
-        return {kind: np.concatenate([batch[kind] for batch in batches]) for kind in kinds}
+        parallel = self.device.type == "cpu" and not self._is_custom
+        batches = run_on_cores(embed_batch, starts, parallel=parallel)
+        joined = download({key: torch.cat([part[key] for part in batches]) for key in batches[0]})
+        if not joined["finite"].all():
+            raise InputError(
+                f"{self.backbone.name} gives non-finite features; its weights are broken."
+            )
+        return {kind: joined[kind].numpy() for kind in kinds}
 
     def require_patches(self) -> None:
         """Raises an ``InputError`` if the backbone gives only one vector per image."""
@@ -206,13 +212,24 @@ class Encoder:
 Plan = Mapping[Encoder, Mapping[str, str]]
 
 
+def read_for(
+    encoders: Sequence[Encoder],
+    images: Images,
+    indices: Sequence[int] | None = None,
+    *,
+    digests: bool = False,
+) -> Iterator[Block]:
+    """Reads images for encoders on one device: ahead of it, if it is an accelerator."""
+    preprocesses = [encoder.backbone.preprocess for encoder in encoders]
+    size, workers = max(e.batch_size for e in encoders), pick_workers(encoders[0].device)
+    return read_pictures(images, indices, preprocesses, size, digests=digests, workers=workers)
+
+
 def encode_sets(plan: Plan, images: Images) -> tuple[dict[str, np.ndarray], dict[int, InputError]]:
     """Each set's rows, one per readable image, and why each other image is unreadable."""
     parts = defaultdict(list)
     errors: dict[int, InputError] = {}
-    preprocesses = [encoder.backbone.preprocess for encoder in plan]
-    batch_size = max(encoder.batch_size for encoder in plan)
-    for block in read_pictures(images, None, preprocesses, batch_size):
+    for block in read_for(list(plan), images):
         errors |= block.errors
         for (encoder, kinds), pictures in zip(plan.items(), block.pictures, strict=True):
             tokens = encoder.embed(pictures, set(kinds.values()))
@@ -230,9 +247,8 @@ def round_to_bf16(backbone: Backbone) -> None:
             weight.data = weight.bfloat16()
 
 
-def _as_stored(tokens: torch.Tensor, kind: str) -> np.ndarray:
-    tokens = tokens.float()
+def _as_stored(tokens: torch.Tensor, kind: str) -> torch.Tensor:
     if DTYPES[kind] is np.float16:
         limit = torch.finfo(torch.float16).max
-        tokens = tokens.clamp(-limit, limit).half()
-    return tokens.cpu().numpy().copy()  # a view would keep all of the batch's tokens alive
+        return tokens.float().clamp(-limit, limit).half()
+    return tokens.to(torch.float32, copy=True)  # a view would keep all of the batch's tokens alive

@@ -1,8 +1,10 @@
 """Decodes each image once, and preprocesses it for every backbone."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +16,8 @@ from pgfsl.ops.threads import run_on_cores
 
 BLOCK_IMAGES = 256  # held at once, unless they are large
 BLOCK_BYTES = 1 << 27
+BLOCKS_AHEAD = 2
+T = TypeVar("T")
 
 
 class Block(NamedTuple):
@@ -52,11 +56,18 @@ def read_pictures(
     batch_size: int,
     *,
     digests: bool = False,
+    workers: int = 0,
 ) -> Iterator[Block]:
-    """Reads the images at ``indices`` on all cores, in blocks of whole batches."""
+    """Reads the images at ``indices``, in blocks of whole batches.
+
+    Without ``workers``, all cores read a block when it is asked for. With them, that many threads
+    keep two blocks ahead. Pillow lets them run side by side, and they share mapped pixels.
+    """
     todo = list(range(len(images)) if indices is None else map(int, indices))
     fitting = BLOCK_BYTES // sum(3 * preprocess.size**2 for preprocess in preprocesses)
-    batches = max(-(-min(fitting, BLOCK_IMAGES) // batch_size), torch.get_num_threads())
+    streams = 1 if workers else torch.get_num_threads()
+    size = batch_size * max(-(-min(fitting, BLOCK_IMAGES) // batch_size), streams)
+    parts = [todo[start : start + size] for start in range(0, len(todo), size)]
 
     def read(i: int) -> tuple[bytes, list[np.ndarray]] | InputError:
         try:
@@ -64,10 +75,10 @@ def read_pictures(
         except InputError as error:
             return error
 
-    for start in range(0, len(todo), batches * batch_size):
+    done = _ahead(read, parts, workers) if workers else (run_on_cores(read, p) for p in parts)
+    for part, outcomes in zip(parts, done, strict=True):
         block = Block([], [], [[] for _ in preprocesses], {})
-        part = todo[start : start + batches * batch_size]
-        for i, outcome in zip(part, run_on_cores(read, part), strict=True):
+        for i, outcome in zip(part, outcomes, strict=True):
             if isinstance(outcome, InputError):
                 block.errors[i] = outcome
                 continue
@@ -76,6 +87,18 @@ def read_pictures(
             for pictures, picture in zip(block.pictures, outcome[1], strict=True):
                 pictures.append(picture)
         yield block
+
+
+def _ahead(read: Callable[[int], T], parts: list[list[int]], workers: int) -> Iterator[list[T]]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        started = deque(pool.map(read, part) for part in parts[:BLOCKS_AHEAD])
+        for i in range(len(parts)):
+            if i + BLOCKS_AHEAD < len(parts):
+                started.append(pool.map(read, parts[i + BLOCKS_AHEAD]))
+            yield list(started.popleft())
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _read(

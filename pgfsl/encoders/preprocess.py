@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from pgfsl.errors import InputError
+from pgfsl.ops.transfers import upload
 
 VERSION_1 = "version_1"  # as ``preprocess=``: load a backbone as version 1 runs and classifiers did
 IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -112,8 +113,8 @@ class Preprocess:
             pictures: Bytes ``[picture_size, picture_size, 3]``, as calling this object gives.
             device: Where to put the result.
         """
-        pixels = torch.from_numpy(np.stack(pictures)).to(device).permute(0, 3, 1, 2).contiguous()
-        return self.standardize(pixels)
+        pixels = upload(torch.from_numpy(np.stack(pictures)), device)
+        return self.standardize(pixels.permute(0, 3, 1, 2).contiguous())
 
     def standardize(self, pixels: Tensor) -> Tensor:
         """Returns the model's input, as :meth:`normalize` does.
@@ -121,7 +122,9 @@ class Preprocess:
         Args:
             pixels: From 0 to 255, ``[images, 3, picture_size, picture_size]``.
         """
-        mean, std = 255 * torch.tensor([self.mean, self.std], device=pixels.device)[..., None, None]
+        mean, std = (
+            255 * upload(torch.tensor([self.mean, self.std]), pixels.device)[..., None, None]
+        )
         pixels = (pixels - mean).div_(std)
         unread = self.size - self.picture_size
         return torch.nn.functional.pad(pixels, (0, unread, 0, unread)) if unread else pixels

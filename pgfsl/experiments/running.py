@@ -254,7 +254,7 @@ class Job:
             return None
         if isinstance(extractor, GraphExtractor):
             return GraphFinetuner(extractor)
-        return Finetuner(extractor, recipe, self.config.train_seed)
+        return Finetuner(extractor, recipe, self.config.train_seed, self.given.runtime.workers)
 
     def _save_models(self, folder: Path) -> None:
         if prepared := {e.label: e.method for e in self.entries[1:] if e.method.prepares}:

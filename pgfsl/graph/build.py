@@ -12,6 +12,7 @@ from torch_geometric.utils import cumsum, scatter, segment
 from pgfsl.errors import InputError, some
 from pgfsl.graph.episode import FUSED_TYPES, EpisodeGraph, ranks
 from pgfsl.graph.schema import GLOBAL_TYPES, PATCH_TYPES, UNKNOWN, NodeType, Role
+from pgfsl.ops.transfers import on_host, upload
 
 Items = Tensor | Sequence[Tensor]
 
@@ -76,10 +77,10 @@ def episode_graph(
         pooled,
         patches,
         patch_counts,
-        support_y.to(device),
-        torch.tensor([ways], device=device),
-        torch.tensor([counts], device=device),
-        y=None if query_y is None else query_y.to(device),
+        support_y,
+        torch.tensor([ways]),
+        torch.tensor([counts]),
+        y=query_y,
         text=text,
         features={
             name: _joined(f"features {name!r}", parts, counts).to(device)
@@ -106,7 +107,8 @@ def episode_batch(
 ) -> EpisodeGraph:
     """Builds many episodes at once, equal to ``Batch.from_data_list`` of their single graphs.
 
-    Images run episode by episode: its support, its queries, then its unlabelled images.
+    Images run episode by episode: its support, its queries, then its unlabelled images. The
+    batch is on the device of ``pooled``. Labels and counts are best given on the CPU.
 
     Args:
         pooled: The global tokens, ``[images, d]``.
@@ -134,7 +136,7 @@ def episode_batch(
         patch_counts,
         support_y,
         num_ways,
-        torch.stack([num_support, num_queries, unlabelled], 1),
+        torch.stack([on_host(n) for n in (num_support, num_queries, unlabelled)], 1),
         y=query_y,
         text=text,
         features=features or {},
@@ -157,6 +159,7 @@ def _attributes(
     features: Mapping[str, Tensor],
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Returns the graph's attributes, and the rows that each episode has of each."""
+    device, support_y, num_ways = pooled.device, on_host(support_y), on_host(num_ways)
     (num_support, num_queries, num_unlabelled), num_images = role_counts.T, role_counts.sum(1)
     image_episode, class_episode = map(torch.repeat_interleave, (num_images, num_ways))
 
@@ -164,12 +167,13 @@ def _attributes(
     role, image = torch.repeat_interleave(role_counts.flatten()) % len(Role), ranks(num_images)
     support = (role == Role.SUPPORT).nonzero().view(-1)
     label = torch.full_like(image, -1).index_copy_(0, support, support_y)
-    patch_counts = torch.zeros_like(image) if patch_counts is None else patch_counts
+    patch_counts = torch.zeros_like(image) if patch_counts is None else on_host(patch_counts)
 
     # One row per class.
-    class_id = torch.arange(len(class_episode), device=pooled.device)
+    class_id = torch.arange(len(class_episode))
     support_class = support_y + cumsum(num_ways)[image_episode[support]]
-    prototypes = scatter(pooled.index_select(0, support), support_class, 0, len(class_id), "mean")
+    members = pooled.index_select(0, upload(support, device))
+    prototypes = scatter(members, upload(support_class, device), 0, len(class_id), "mean")
 
     # Nodes come in runs that share all but their token: an image's patches, or a single node.
     episode = torch.cat([image_episode, image_episode, class_episode])
@@ -215,6 +219,7 @@ def _attributes(
     ]
     given = [(k, v, rows) for group, rows in groups for k, v in group.items() if v is not None]
     attributes = {key: value for key, value, _ in given} | {"batch": episode.index_select(0, run)}
+    attributes = {key: upload(value, device) for key, value in attributes.items()}
     return attributes, {key: rows for key, _, rows in given}
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pgfsl.ops.transfers import on_host, upload
+
 
 class Cliques:
     """Disjoint complete subgraphs, self-loops included, which a layer takes whole.
@@ -19,12 +21,13 @@ class Cliques:
 
     def __init__(self, index: Tensor, x: Tensor | None = None) -> None:
         self.index, self.x = index, x
+        index = on_host(index)
         counts = torch.bincount(index)
         order = torch.argsort(counts[index] * len(counts) + index, stable=True)
         sizes, repeats = counts[counts > 0].unique(return_counts=True)
         self._shapes = list(zip(repeats.tolist(), sizes.tolist(), strict=True))
         in_order = bool((order.diff() == 1).all())
-        self._order = None if in_order else order
+        self._order = None if in_order else upload(order, self.index.device)
 
     def split(self, value: Tensor) -> list[Tensor]:
         """Groups node values into blocks of equal cliques.

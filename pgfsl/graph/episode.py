@@ -1,7 +1,8 @@
 """The episode graph: its attributes, how they batch, and the views that layers take of it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +12,27 @@ from torch_geometric.utils import cumsum
 from pgfsl.errors import InputError
 from pgfsl.graph.cliques import Cliques
 from pgfsl.graph.schema import GLOBAL_TYPES, EdgeType, NodeType, Role
+from pgfsl.ops.transfers import nonzero, on_host, select, upload, via_host
 
 FUSED_TYPES = EdgeType.CLASS, EdgeType.MATCH  # the columns of ``is_listed``
+STRUCTURE = (  # the attributes that say what each node is, which `EpisodeGraph.host` has
+    *("node_type", "local_image", "local_subgraph", "batch", "class_id", "left_out"),
+    *("patch_counts", "support_y", "num_ways", "num_support", "num_queries", "num_unlabelled"),
+    *("num_patches", "num_subgraphs"),
+)
+View = TypeVar("View", bound=Callable[..., Tensor])
+
+
+def _structural(view: View) -> View:
+    """Marks a view of the structure alone. Off the CPU, it is worked out on the host."""
+
+    @wraps(view)
+    def routed(graph: "EpisodeGraph", *args: Any, **keywords: Any) -> Tensor:
+        if (device := graph.node_type.device).type == "cpu":
+            return view(graph, *args, **keywords)
+        return upload(view(graph.host, *args, **keywords), device)
+
+    return cast(View, routed)
 
 
 def ranks(counts: Tensor) -> Tensor:
@@ -62,16 +82,17 @@ class EpisodeGraph(Data):
         """
         if not isinstance(self, Batch):
             return
-        self.ptr = cumsum(torch.bincount(self.batch, minlength=len(self.num_ways)))
+        ptr = cumsum(torch.bincount(on_host(self.batch), minlength=len(self.num_ways)))
+        self.ptr = upload(ptr, self.batch.device)
         slices, shifts = (
             dict(getattr(self, "_slice_dict", {})),
             dict(getattr(self, "_inc_dict", {})),
         )
         for key, rows in counts.items():
-            slices[key], shifts[key] = cumsum(rows), torch.zeros_like(rows)
+            slices[key], shifts[key] = cumsum(on_host(rows)), torch.zeros_like(on_host(rows))
         for key in self.index_keys():
-            shifts[key] = self.ptr[:-1]
-        shifts["class_id"] = cumsum(self.num_ways)[:-1]
+            shifts[key] = ptr[:-1]
+        shifts["class_id"] = cumsum(on_host(self.num_ways))[:-1]
         self._num_graphs, self._slice_dict, self._inc_dict = len(self.num_ways), slices, shifts
 
     def index_keys(self) -> list[str]:
@@ -79,6 +100,17 @@ class EpisodeGraph(Data):
         return [key for key in self.to_dict() if "index" in key and not key.startswith("x_")]
 
     @property
+    def host(self) -> "EpisodeGraph":
+        """The graph's types, labels and counts on the CPU, where reading them waits for no GPU.
+
+        On the CPU it is the graph itself. Otherwise it has no tokens, edges or ``y``.
+        """
+        if self.node_type.is_cpu:
+            return self
+        return EpisodeGraph(**{key: on_host(self[key]) for key in STRUCTURE if key in self})
+
+    @property
+    @_structural
     def num_images(self) -> Tensor:
         """The items of all roles, ``[episodes]``."""
         return self.num_support + self.num_queries + self.num_unlabelled
@@ -89,11 +121,13 @@ class EpisodeGraph(Data):
         return torch.zeros_like(self.node_type) if self.batch is None else self.batch
 
     @property
+    @_structural
     def image_id(self) -> Tensor:
         """Each node's image, counted through the batch, or -1 for a prototype, ``[nodes]``."""
         return self._through_batch(self.local_image, self.num_images)
 
     @property
+    @_structural
     def subgraph_id(self) -> Tensor:
         """Each node's class subgraph, counted through the batch, or -1 if none, ``[nodes]``."""
         return self._through_batch(self.local_subgraph, self.num_subgraphs)
@@ -110,27 +144,32 @@ class EpisodeGraph(Data):
         return self.local_subgraph >= 0
 
     @property
+    @_structural
     def node_class(self) -> Tensor:
         """Each node's class, counted through the batch, or -1 if it has none, ``[nodes]``."""
         return torch.where(self.in_subgraph, self.class_id[self.subgraph_id], -1)
 
     @property
+    @_structural
     def support_class(self) -> Tensor:
         """Each support image's class, counted through the batch, ``[support images]``."""
         return self.support_y + cumsum(self.num_ways)[:-1].repeat_interleave(self.num_support)
 
     @property
+    @_structural
     def image_role(self) -> Tensor:
         """Each image's `Role`, ``[images]``."""
         counts = torch.stack([self.num_support, self.num_queries, self.num_unlabelled], 1)
         return torch.repeat_interleave(counts.flatten()) % len(Role)
 
     @property
+    @_structural
     def is_query_image(self) -> Tensor:
         """Which images are queries, ``[images]``."""
         return self.image_role == Role.QUERY
 
     @property
+    @_structural
     def image_nodes(self) -> Tensor:
         """The node of each image's global token, ``[images]``."""
         support, query, unlabelled = map(self.mask, GLOBAL_TYPES)
@@ -139,9 +178,10 @@ class EpisodeGraph(Data):
     @property
     def patch_types(self) -> tuple[NodeType, NodeType]:
         """The types of the finest support and query tokens: global ones if there are no patches."""
-        if self.num_patches.all():
+        num_patches = on_host(self.num_patches)
+        if num_patches.all():
             return NodeType.SUPPORT_PATCH, NodeType.QUERY_PATCH
-        if self.num_patches.any():
+        if num_patches.any():
             raise InputError("A batch cannot mix episodes with and without patches.")
         return NodeType.SUPPORT_GLOBAL, NodeType.QUERY_GLOBAL
 
@@ -151,6 +191,7 @@ class EpisodeGraph(Data):
         named, images = self.to_dict().items(), len(self.patch_counts)
         return [key[2:] for key, value in named if key.startswith("x_") and len(value) == images]
 
+    @_structural
     def mask(self, node_type: NodeType, *, copies: bool = False) -> Tensor:
         """Selects the nodes of one type.
 
@@ -175,12 +216,12 @@ class EpisodeGraph(Data):
         Returns:
             Rows of ``x`` in the order of their images or classes, ``[nodes of that type, d]``.
         """
-        return self._rows(self.mask(node_type).nonzero().view(-1))
+        return self._rows(self.host.mask(node_type).nonzero().view(-1))
 
     def _rows(self, nodes: Tensor) -> Tensor:
         if len(nodes) and nodes[-1] - nodes[0] == len(nodes) - 1:  # one run needs no copy
             return self.x.narrow(0, int(nodes[0]), len(nodes))
-        return self.x.index_select(0, nodes)
+        return self.x.index_select(0, upload(nodes, self.x.device))
 
     def image_features(self, name: str | None = None, role: Role | None = None) -> Tensor:
         """Gathers a feature set.
@@ -193,10 +234,13 @@ class EpisodeGraph(Data):
             ``[images, ...]``.
         """
         if name is None:
-            return self._rows(self.image_nodes) if role is None else self.tokens(GLOBAL_TYPES[role])
+            if role is None:
+                return self._rows(self.host.image_nodes)
+            return self.tokens(GLOBAL_TYPES[role])
         if f"x_{name}" not in self:
             raise InputError(f"The episode has no feature set {name!r}.")
-        return self[f"x_{name}"] if role is None else self[f"x_{name}"][self.image_role == role]
+        x = self[f"x_{name}"]
+        return x if role is None else select(x, via_host(lambda r: r == role, self.image_role))
 
     def feature_set(self, name: str | None = None) -> tuple[Tensor, Tensor]:
         """Gathers a feature set for the support and for the queries.
@@ -289,9 +333,9 @@ class EpisodeGraph(Data):
                 ``nodes``. If not, ``edges`` is `Cliques` and ``edge_weight`` is None.
         """
         if not self.lists(EdgeType.CLASS):
-            nodes = mask.nonzero().view(-1)
+            nodes = nonzero(mask)
             x = self.x.index_select(0, nodes) if cosine else None
-            return nodes, Cliques(self.subgraph_id[nodes], x), None
+            return nodes, Cliques(via_host(torch.take, self.subgraph_id, nodes), x), None
         edge_index, edge_weight = self.edges(EdgeType.CLASS)
         mask = mask.index_fill(0, edge_index.flatten(), True)
         return mask.nonzero().view(-1), (mask.cumsum(0) - 1)[edge_index], edge_weight

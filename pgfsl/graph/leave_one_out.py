@@ -11,8 +11,9 @@ from pgfsl.errors import InputError
 from pgfsl.graph.attributes import edge_attributes, node_attributes
 from pgfsl.graph.cliques import Cliques
 from pgfsl.graph.edges import check_edge_count, set_edges
-from pgfsl.graph.episode import EpisodeGraph, ranks
+from pgfsl.graph.episode import STRUCTURE, EpisodeGraph, ranks
 from pgfsl.graph.schema import NodeType
+from pgfsl.ops.transfers import on_host, upload
 from pgfsl.options import Options, option
 
 
@@ -33,52 +34,57 @@ class LeaveOneOut(Options, BaseTransform):
     max_copies: int | None = option(None, "About the most nodes to add per class.", minimum=1)
 
     def forward(self, graph: EpisodeGraph) -> EpisodeGraph:
-        if graph.left_out.any():
+        host, device = graph.host, graph.x.device
+        if host.left_out.any():
             raise InputError("This graph already has its leave-one-out subgraphs.")
-        classes, prototypes = len(graph.class_id), graph.mask(NodeType.PROTOTYPE).nonzero().view(-1)
+        classes, prototypes = len(host.class_id), host.mask(NodeType.PROTOTYPE).nonzero().view(-1)
         class_id, copied, subset = self._subsets(graph)
-        copies = graph.x.index_select(0, copied)
+        copies = graph.x.index_select(0, upload(copied, device))
         old_nodes, new_subgraphs = (torch.arange(len(v)).to(copied) for v in (graph.x, class_id))
         origin = torch.cat([old_nodes, copied, prototypes[class_id]])
-        subgraph_id = torch.cat([graph.subgraph_id, classes + subset, classes + new_subgraphs])
-        edges = None if graph.edge_index is None else _copy_edges(graph, origin, subgraph_id)
+        subgraph_id = torch.cat([host.subgraph_id, classes + subset, classes + new_subgraphs])
+        edges = None
+        if graph.edge_index is not None:
+            edges = _copy_edges(graph, upload(origin, device), upload(subgraph_id, device))
 
         # Regroup nodes and subgraphs by episode.
-        x = torch.cat([graph.x, copies, scatter(copies, subset, 0, len(class_id), "mean")])
-        class_id = torch.cat([graph.class_id, class_id])
-        subgraph_episode = torch.repeat_interleave(graph.num_ways)[class_id]
+        means = scatter(copies, upload(subset, device), 0, len(class_id), "mean")
+        x, class_id = torch.cat([graph.x, copies, means]), torch.cat([host.class_id, class_id])
+        subgraph_episode = torch.repeat_interleave(host.num_ways)[class_id]
         subgraphs, num_subgraphs = (
             subgraph_episode.argsort(stable=True),
             subgraph_episode.bincount(),
         )
-        episode, nodes = graph.node_episode[origin].sort(stable=True)
+        episode, nodes = host.node_episode[origin].sort(stable=True)
         local = ranks(num_subgraphs)[subgraphs.argsort()[subgraph_id]].where(subgraph_id >= 0, -1)
-        replaced, renumbered = {"x": x, "local_subgraph": local}, nodes.argsort()
+        replaced, renumbered = {"x": x, "local_subgraph": local}, upload(nodes.argsort(), device)
         attributes = node_attributes(graph)
         for key, value in attributes.items():
-            graph[key] = (
-                replaced[key].index_select(0, nodes) if key in replaced else value[origin[nodes]]
-            )
+            value = replaced.get(key, host[key] if key in STRUCTURE else value)
+            order = upload(nodes if key in replaced else origin[nodes], value.device)
+            graph[key] = upload(value.index_select(0, order), device)
         for key in graph.index_keys():
             graph[key] = renumbered[graph[key]]
         if graph.batch is not None:
-            graph.batch = episode
-        graph.class_id, graph.left_out = class_id[subgraphs], subgraphs >= classes
-        graph.num_subgraphs = num_subgraphs
+            graph.batch = upload(episode, device)
+        graph.class_id, graph.left_out, graph.num_subgraphs = (
+            upload(v, device) for v in (class_id[subgraphs], subgraphs >= classes, num_subgraphs)
+        )
         rows = dict.fromkeys(attributes, episode.bincount())
         graph.record_slices(rows | dict.fromkeys(("class_id", "left_out"), num_subgraphs))
         return graph if edges is None else set_edges(graph, renumbered[edges[0]], edges[1])
 
     def _subsets(self, graph: EpisodeGraph) -> tuple[Tensor, Tensor, Tensor]:
         """Returns each new subgraph's class, and each copy's original node and new subgraph."""
-        support_class, shots = graph.support_class, graph.support_class.bincount()
+        support_class = graph.host.support_class
+        shots = support_class.bincount()
         order, subsets = support_class.argsort(stable=True), shots * (shots > 1)
         if self.max_copies and shots.max() ** 2 > self.max_copies:
             subsets = subsets.minimum((self.max_copies // shots).clamp(min=2))
-            means = graph.tokens(NodeType.PROTOTYPE)[support_class]
-            order = (graph.tokens(NodeType.SUPPORT_GLOBAL) - means).norm(dim=1).argsort()
+            means = graph.tokens(NodeType.PROTOTYPE)[graph.support_class]
+            order = on_host((graph.tokens(NodeType.SUPPORT_GLOBAL) - means).norm(dim=1).argsort())
             order = order[support_class[order].argsort(stable=True)]
-        images = graph.mask(NodeType.SUPPORT_GLOBAL).nonzero().view(-1)[order]
+        images = graph.host.mask(NodeType.SUPPORT_GLOBAL).nonzero().view(-1)[order]
         class_id = torch.repeat_interleave(subsets)
         dropped = (2 * ranks(subsets) + 1) * shots[class_id] // (2 * subsets[class_id])
         subset, place = torch.repeat_interleave(shots[class_id] - 1), ranks(shots[class_id] - 1)

@@ -15,6 +15,7 @@ from pgfsl.methods.heads import Head, Sets
 from pgfsl.methods.options import GLOBAL, References
 from pgfsl.methods.registry import method_name
 from pgfsl.nn import PatchMatching, by_episode, episode_cross_entropy, mask_absent
+from pgfsl.ops.transfers import select
 
 Classes = Callable[[], Iterable[EpisodeGraph]]
 SCALE = 10.0  # on the cosines of a method that learns no scale; it matters only when fine-tuning
@@ -234,4 +235,5 @@ class Method(torch.nn.Module):
 def apply_head(head: Head, graph: EpisodeGraph) -> Tensor:
     """Returns the logits ``[query images, most ways]`` of a head that reads no patches."""
     query = sets_of(graph, Role.QUERY)
-    return head(padded(query, graph.num_queries))[by_episode(query[GLOBAL], graph.num_queries)[1]]
+    real = by_episode(query[GLOBAL], graph.num_queries)[1]
+    return select(head(padded(query, graph.num_queries)), real)

@@ -18,6 +18,7 @@ from pgfsl.methods.heads import Head, Layer, Sets
 from pgfsl.methods.options import GLOBAL, PATCHES
 from pgfsl.nn import Gain, ImageConv, PatchContrast, Whitening, by_episode
 from pgfsl.nn.similarity import similarity
+from pgfsl.ops.transfers import on_host, select, upload, via_host
 
 COUNTS = "patch_counts"  # a query set: each image's real patches, where ``PATCHES`` is padded
 CENTRE = "centre"  # a view: an image's mean patch, weighted towards its centre
@@ -81,7 +82,7 @@ class PatchGraph(torch.nn.Module):
         """Returns the head of a batch. ``with_names`` adds the names to ``[classes, d]``."""
         prototypes: dict[str, Tensor] = {}
         for view, whiten in self.whiten.items():
-            plain = scatter(_support_view(graph, view), graph.support_class, reduce="mean")
+            plain = _class_means(_support_view(graph, view), graph)
             trained = whiten(plain)
             if with_names and not prototypes:
                 trained = with_names(trained)
@@ -95,14 +96,15 @@ class PatchGraph(torch.nn.Module):
 
     def findings(self, graph: EpisodeGraph) -> Iterator[Findings]:
         """Passes messages among the support patches, episode by episode."""
-        is_patch, counts = graph.mask(graph.patch_types[0]), patch_counts(graph, Role.SUPPORT)
+        host = graph.host
+        is_patch, counts = graph.mask(graph.patch_types[0]), patch_counts(host, Role.SUPPORT)
         row = (is_patch.cumsum(0) - 1).masked_fill(~is_patch, -1)
         listed = [
             row[graph.edges(kind)[0]] if graph.lists(kind) else None
             for kind in (EdgeType.CLASS, EdgeType.RIVAL)
         ]
         tokens, pooled = graph.tokens(graph.patch_types[0]), graph.tokens(NodeType.SUPPORT_GLOBAL)
-        first_image = cumsum(graph.num_support)
+        first_image = cumsum(host.num_support)
         images, patches = first_image.tolist(), cumsum(counts)[first_image].tolist()
         for i in range(len(graph.num_ways)):
             own, start, end = slice(images[i], images[i + 1]), patches[i], patches[i + 1]
@@ -110,31 +112,31 @@ class PatchGraph(torch.nn.Module):
                 None if e is None else e[:, ((start <= e) & (e < end)).all(0)] - start
                 for e in listed
             ]
-            yield self._find(
-                tokens[start:end], counts[own], pooled[own], graph.support_y[own], edges
-            )
+            sizes, y = (upload(x[own], tokens.device) for x in (counts, host.support_y))
+            yield self._find(tokens[start:end], sizes, pooled[own], y, edges)
 
     def _find(
         self, tokens: Tensor, counts: Tensor, pooled: Tensor, y: Tensor, edges: list[Tensor | None]
     ) -> Findings:
-        mean, ways = tokens.mean(0), int(y.max()) + 1
+        mean, ways = tokens.mean(0), int(on_host(y).max()) + 1
         x, mask = by_episode(normalize(tokens - mean, dim=-1), counts)
         nearness = similarity(pooled, pooled, "cosine")
         held = _held_out(y, nearness)
         weights = self.contrast(x, mask, y, nearness, held, *edges)
         means = scatter(weights.mT @ x, y, 0, ways, "sum").transpose(0, 1)
-        class_patches = _decorrelated(means, x[mask])
+        class_patches = _decorrelated(means, select(x, mask))
 
         evidence = x.new_zeros(())
         if len(held) and ways > 1:  # each held-out image is a query to the rest of the support
             cosines = similarity(x[held], class_patches[1:], "cosine")
             by_patches = top_mean(cosines, counts[held], self.options.top_l)
             own = one_hot(y[held], ways)[..., None] * pooled[held, None]
-            by_global = similarity(pooled[held, None], scatter(pooled, y) - own, "cosine")[:, 0]
+            rest = scatter(pooled, y, 0, ways) - own
+            by_global = similarity(pooled[held, None], rest, "cosine")[:, 0]
             lead = _margin(by_patches, y[held]) - _margin(by_global, y[held])
             evidence = lead.detach() * len(held) ** 0.5
         share = torch.sigmoid(GATE_START + GATE_SLOPE * evidence)
-        return Findings(weights[..., 0][mask], mean, class_patches[0], share)
+        return Findings(select(weights[..., 0], mask), mean, class_patches[0], share)
 
     def _familiarity(self, graph: EpisodeGraph) -> Tensor:
         """How far what was learned from the training classes applies, from 0 to 1, ``[episodes]``.
@@ -146,7 +148,7 @@ class PatchGraph(torch.nn.Module):
         if not self.options.whiten:
             return graph.x.new_ones(len(graph.num_ways))
         units = normalize(_support_view(graph, view).detach() - whiten.mean, dim=-1)
-        means, _ = by_episode(scatter(units, graph.support_class, reduce="mean"), graph.num_ways)
+        means, _ = by_episode(_class_means(units, graph), graph.num_ways)
         pairs = (graph.num_ways * (graph.num_ways - 1)).clamp(min=1)
         between = (means.sum(1).square().sum(1) - means.square().sum((1, 2))) / pairs
         return (1 - between / FOREIGN).clamp(0, 1)
@@ -156,7 +158,8 @@ class PatchGraphHead(Head):
     """Scores queries against what `PatchGraph` made of the support.
 
     Attributes:
-        facts: For one episode, its ``familiarity`` and the ``patch_share`` of the logits.
+        facts: For one episode, outside training, its ``familiarity`` and the ``patch_share`` of
+            the logits.
     """
 
     familiarity: Tensor
@@ -185,7 +188,7 @@ class PatchGraphHead(Head):
             self.register_buffer("mean", torch.stack(means)[:, None, None])
             self.register_buffer("class_patches", pad_sequence(list(classes), batch_first=True))
             self.register_buffer("share", torch.stack(shares)[:, None, None])
-        if len(familiarity) == 1:
+        if len(familiarity) == 1 and not (model.training and torch.is_grad_enabled()):
             self.facts["familiarity"] = float(familiarity)
             self.facts["patch_share"] = float(findings[0].share) if findings else 0.0
 
@@ -227,12 +230,14 @@ def query_logits(head: Head, graph: EpisodeGraph) -> Tensor:
     counts = patch_counts(graph, Role.QUERY)
     sets = {GLOBAL: graph.tokens(NodeType.QUERY_GLOBAL), COUNTS: counts}
     sets[PATCHES] = by_episode(graph.tokens(graph.patch_types[1]), counts)[0]
-    return head(padded(sets, graph.num_queries))[by_episode(counts, graph.num_queries)[1]]
+    return select(head(padded(sets, graph.num_queries)), by_episode(counts, graph.num_queries)[1])
 
 
 def patch_counts(graph: EpisodeGraph, role: Role) -> Tensor:
     """Returns the patches of each image of one role. Without any, its global token stands in."""
-    return graph.patch_counts[graph.image_role == role].clamp(min=1)
+    host = graph.host
+    counts = host.patch_counts[host.image_role == role].clamp(min=1)
+    return upload(counts, graph.patch_counts.device)
 
 
 def centre_mean(x: Tensor, counts: Tensor) -> Tensor:
@@ -269,6 +274,10 @@ def _support_view(graph: EpisodeGraph, view: str) -> Tensor:
     return centre_mean(by_episode(graph.tokens(graph.patch_types[0]), counts)[0], counts)
 
 
+def _class_means(support: Tensor, graph: EpisodeGraph) -> Tensor:
+    return scatter(support, graph.support_class, 0, int(on_host(graph.num_ways).sum()), "mean")
+
+
 def _decorrelated(means: Tensor, units: Tensor) -> Tensor:
     """Shrinks, in ``means`` ``[..., d]``, the directions that all the unit patches have much of."""
     count, channels = units.shape
@@ -280,7 +289,7 @@ def _decorrelated(means: Tensor, units: Tensor) -> Tensor:
 
 def _held_out(y: Tensor, nearness: Tensor) -> Tensor:
     """Images that have a classmate. Of many, a choice that does not depend on their order."""
-    rows = (y.bincount()[y] > 1).nonzero().view(-1)
+    rows = via_host(lambda y: (y.bincount()[y] > 1).nonzero().view(-1), y)
     step = max(1, -(-len(rows) // MAX_HELD_OUT))
     return rows[nearness[rows].mean(1).argsort()[::step]]
 

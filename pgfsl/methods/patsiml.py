@@ -33,6 +33,7 @@ from pgfsl.nn import (
     mask_absent,
 )
 from pgfsl.nn.matching import query_patch_counts
+from pgfsl.ops.transfers import select
 from pgfsl.options import option
 
 
@@ -227,7 +228,7 @@ class PatSiML(Method):
         if self.patch_graph:
             if self.interaction is None or "text" not in graph:
                 return self.patch_graph.fit(graph)
-            classes = torch.arange(int(graph.num_ways.sum()), device=graph.x.device)
+            classes = torch.arange(len(graph.text), device=graph.x.device)
             return self.patch_graph.fit(graph, lambda x: self._with_names(x, classes, graph))
         patches, _, head = self._support(graph)
         if patches is None:
@@ -266,7 +267,7 @@ class PatSiML(Method):
 
     def _support(self, graph: EpisodeGraph) -> tuple[Tensor | None, Tensor | None, Head | None]:
         """The patches after step 4, the prototypes before it, and their head, if each counts."""
-        node_class = graph.node_class[graph.mask(graph.patch_types[0])]
+        node_class = select(graph.node_class, graph.mask(graph.patch_types[0]))
         x, h = self._convolve(graph)
         patches = (
             None if self.options.match == "prototypes" else self._with_names(h, node_class, graph)
@@ -275,7 +276,8 @@ class PatSiML(Method):
             return patches, None, None
         prototypes = self.embed_globals(graph.tokens(NodeType.PROTOTYPE))
         prototypes = prototypes + scatter(h - x, node_class, 0, len(prototypes), "mean")
-        named = self._with_names(prototypes, torch.arange(len(prototypes)).to(node_class), graph)
+        classes = torch.arange(len(prototypes), device=x.device)
+        named = self._with_names(prototypes, classes, graph)
         return patches, prototypes, self._prototype_head(named, graph)
 
     def _scores(self, graph: EpisodeGraph) -> tuple[Tensor, Tensor | None]:

@@ -22,6 +22,7 @@ from pgfsl.nn import (
     mask_absent,
     prototype_contrastive_loss,
 )
+from pgfsl.ops.transfers import nonzero, on_host, select, upload, via_host
 from pgfsl.options import option
 
 MAX_COPIES = 4096  # per class, in its leave-one-out subsets: all of them up to 64 shots
@@ -111,7 +112,7 @@ class PrototypeFormer(Method):
         """The learned prototypes ``[classes, d]``, in the space of :meth:`embed`."""
         if self.options.prototype == "subsets":
             return self._with_subsets(graph)[0]
-        return self._extract(graph)[~graph.left_out]
+        return _of_whole_classes(self._extract(graph), graph)
 
     def embed(self, x: Tensor) -> Tensor:
         """Global tokens in the space where queries meet prototypes."""
@@ -119,26 +120,33 @@ class PrototypeFormer(Method):
 
     def _with_subsets(self, graph: EpisodeGraph) -> tuple[Tensor, Tensor, Tensor]:
         """The prototypes, the sub-prototypes and their classes. One shot is its own subset."""
-        given = bool(graph.left_out.any())  # then its copies may have been edited
+        given = bool(on_host(graph.left_out).any())  # then its copies may have been edited
         graph = graph if given else LeaveOneOut(MAX_COPIES)(graph)
         out = self._extract(graph, exact_copies=not given)
-        is_part = graph.left_out | (torch.bincount(graph.class_id) == 1)[graph.class_id]
-        parts, part_class = out[is_part], graph.class_id[is_part]
+        host = graph.host
+        is_part = upload(host.left_out | (host.class_id.bincount() == 1)[host.class_id], out.device)
+        parts, part_class = select(out, is_part), select(graph.class_id, is_part)
         if self.options.prototype == "subsets":
-            return scatter(parts, part_class, reduce="mean"), parts, part_class
-        return out[~graph.left_out], parts, part_class
+            return (
+                scatter(parts, part_class, 0, int(host.num_ways.sum()), "mean"),
+                parts,
+                part_class,
+            )
+        return _of_whole_classes(out, graph), parts, part_class
 
     def _extract(self, graph: EpisodeGraph, exact_copies: bool = False) -> Tensor:
         """The output at the prototype token of every subgraph (Eq. 2), ``[subgraphs, d]``."""
-        is_token = graph.mask(NodeType.PROTOTYPE, copies=True)
-        members = is_token | graph.mask(NodeType.SUPPORT_GLOBAL, copies=True)
-        nodes, edges, edge_weight = graph.class_edges(members)
-        tokens = is_token[nodes].nonzero().view(-1)
-        origin = torch.arange(len(nodes)).to(nodes)
+        host, device = graph.host, graph.x.device
+        is_token = host.mask(NodeType.PROTOTYPE, copies=True)
+        members = is_token | host.mask(NodeType.SUPPORT_GLOBAL, copies=True)
+        nodes, edges, edge_weight = graph.class_edges(upload(members, device))
+        nodes = on_host(nodes)
+        tokens, origin = nonzero(is_token[nodes]), torch.arange(len(nodes))
         if exact_copies:  # of one image, which need one projection between them
-            key = torch.where(is_token, -1 - graph.subgraph_id, graph.image_id)[nodes]
+            key = torch.where(is_token, -1 - host.subgraph_id, host.image_id)[nodes]
             distinct, origin = key.unique(return_inverse=True)
             nodes = distinct.scatter_(0, origin, nodes)
+        nodes, tokens, origin = (upload(index, device) for index in (nodes, tokens, origin))
         x = self.embed(graph.x.index_select(0, nodes))
         means = x[origin[tokens]]
         for i, layer in enumerate(self.layers, 1):
@@ -155,3 +163,7 @@ class PrototypeFormer(Method):
 
     def _unit(self, x: Tensor) -> Tensor:
         return normalize(self.embed(x), dim=-1)
+
+
+def _of_whole_classes(subgraphs: Tensor, graph: EpisodeGraph) -> Tensor:
+    return select(subgraphs, via_host(torch.logical_not, graph.left_out))

@@ -11,6 +11,7 @@ from pgfsl.errors import InputError
 from pgfsl.graph import Cliques
 from pgfsl.ops.dropout import Dropout
 from pgfsl.ops.onednn import Linear, linear
+from pgfsl.ops.transfers import on_host
 
 MAX_DENSE_SIZE = 64  # of a clique whose whole attention matrix is held, which is faster if small
 
@@ -100,7 +101,7 @@ class ClassAttention(MessagePassing):
         w_query, w_key, w_value = self.in_proj_weight.unflatten(0, (3, self.heads, -1)).unbind()
         b_query, _, b_value = self.in_proj_bias.view(3, self.heads, 1, -1).unbind()
         queries = linear(rows(x, targets), w_query.flatten(0, 1), b_query.flatten()) * self.scale
-        target_of = cliques.index.new_empty(int(cliques.index.max()) + 1)
+        target_of = cliques.index.new_empty(int(on_host(cliques.index).max()) + 1)
         target_of[cliques.index[targets]] = torch.arange(len(targets), device=x.device)
         order, out = [], []
         for tokens, index in zip(cliques.split(x), cliques.split(cliques.index), strict=True):

@@ -8,6 +8,7 @@ from torch_geometric.utils import cumsum, segment
 from pgfsl.graph import EpisodeGraph
 from pgfsl.graph.schema import UNKNOWN
 from pgfsl.nn.scores import by_episode
+from pgfsl.ops.transfers import via_host
 
 
 def episode_cross_entropy(logits: Tensor, graph: EpisodeGraph) -> Tensor:
@@ -41,7 +42,11 @@ def prototype_contrastive_loss(
     Returns:
         A scalar.
     """
-    counts = torch.bincount(torch.repeat_interleave(num_ways)[class_id], minlength=len(num_ways))
+    counts = via_host(
+        lambda ways, c: torch.repeat_interleave(ways)[c].bincount(minlength=len(ways)),
+        num_ways,
+        class_id,
+    )
     (points, real), (label, _) = by_episode(x, counts), by_episode(class_id, counts)
     if squared:
         length = points.square().sum(-1)

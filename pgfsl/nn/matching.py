@@ -17,6 +17,7 @@ from pgfsl.graph.episode import ranks
 from pgfsl.graph.sparsify import top_k_mask
 from pgfsl.nn.scores import ABSENT, mask_absent
 from pgfsl.ops.top_l import top_l_sum
+from pgfsl.ops.transfers import select, upload
 
 
 class PatchMatching(MessagePassing):
@@ -43,12 +44,12 @@ class PatchMatching(MessagePassing):
         self.products: torch.dtype | None = None
 
     def forward(self, support: Tensor, query: Tensor, graph: EpisodeGraph) -> Tensor:
-        is_support = graph.mask(graph.patch_types[0])
-        support_class = graph.class_id[graph.subgraph_id[is_support]]
+        host, (support_type, query_type) = graph.host, graph.patch_types
+        support_class = host.class_id[host.subgraph_id[host.mask(support_type)]]
         if (edge_index := graph.match_edges()) is None:
-            patch_scores = self._fused(normalize(support, dim=-1), support_class, query, graph)
+            patch_scores = self._fused(normalize(support, dim=-1), support_class, query, host)
         else:
-            is_query = graph.mask(graph.patch_types[1])
+            is_support, is_query = graph.mask(support_type), graph.mask(query_type)
             if not (is_support[edge_index[0]] & is_query[edge_index[1]]).all():
                 raise InputError("Match edges must run from support patches to query patches.")
             ends = zip((is_support, is_query), edge_index, strict=True)
@@ -57,11 +58,12 @@ class PatchMatching(MessagePassing):
                 edge_index,
                 size=(len(support), len(query)),
                 cosine=edge_cosine(support, query, edge_index),
-                label=ranks(graph.num_ways)[support_class][edge_index[0]],
-                ways=int(graph.num_ways.max()),
+                label=upload(ranks(host.num_ways)[support_class], query.device)[edge_index[0]],
+                ways=int(host.num_ways.max()),
             )
-        image = torch.repeat_interleave(query_patch_counts(graph))
-        scores = scatter(patch_scores, image, 0, int(graph.num_queries.sum()), self.reduce)
+        counts = query_patch_counts(host)
+        image = upload(torch.repeat_interleave(counts), query.device)
+        scores = scatter(patch_scores, image, 0, len(counts), self.reduce)
         return mask_absent(scores, graph, ABSENT)
 
     def message(self, cosine: Tensor) -> Tensor:
@@ -77,29 +79,33 @@ class PatchMatching(MessagePassing):
     def _fused(
         self, support: Tensor, support_class: Tensor, query: Tensor, graph: EpisodeGraph
     ) -> Tensor:
-        """Returns each query patch's scores, ``[query patches, most ways]``."""
+        """Returns each query patch's scores, ``[query patches, most ways]``.
+
+        ``support_class`` and ``graph`` are on the host.
+        """
+        device = query.device
         sizes, by_class = torch.bincount(support_class), support_class.argsort(stable=True)
         if _is_regular(graph, sizes):
             shape = len(graph.num_ways), -1, int(sizes[0])
-            s = support.index_select(0, by_class).unflatten(0, shape)
+            s = support.index_select(0, upload(by_class, device)).unflatten(0, shape)
             return self._match(query.unflatten(0, shape[:2]), s).flatten(0, 1)
         first_patch, first_class = cumsum(sizes), cumsum(graph.num_ways)
         first_query = cumsum(query_patch_counts(graph))[cumsum(graph.num_queries)]
         queries = query.split(first_query.diff().tolist())
         out = query.new_zeros(len(query), int(graph.num_ways.max()))
         for (rows, _, size), members in _equal_shapes(graph, sizes, queries).items():
-            episode, label = (
-                torch.tensor(v, device=out.device) for v in zip(*members, strict=True)
-            )
+            episode, label = map(torch.tensor, zip(*members, strict=True))
             starts = first_patch[first_class[episode, None] + label, None]
-            nodes = starts + torch.arange(size, device=out.device)
-            s = support.index_select(0, by_class[nodes.flatten()]).unflatten(0, nodes.shape)
+            nodes = upload(by_class[starts + torch.arange(size)], device)
+            s = support.index_select(0, nodes.flatten()).unflatten(0, nodes.shape)
             if len(members) == len(queries):
                 q = query.unflatten(0, (len(members), -1))
             else:
                 q = torch.stack([queries[i] for i, _ in members])
-            patches = first_query[episode, None] + torch.arange(rows).to(label)
-            out[patches[..., None], label[:, None]] = self._match(q, s)
+            patches = first_query[episode, None] + torch.arange(rows)
+            out[upload(patches, device)[..., None], upload(label, device)[:, None]] = self._match(
+                q, s
+            )
         return out
 
     def _match(self, query: Tensor, support: Tensor) -> Tensor:
@@ -114,7 +120,7 @@ class PatchMatching(MessagePassing):
 
 def query_patch_counts(graph: EpisodeGraph) -> Tensor:
     """Returns the tokens that each query is matched by: its patches, or its global token."""
-    return graph.patch_counts[graph.is_query_image].clamp(min=1)
+    return select(graph.patch_counts, graph.is_query_image).clamp(min=1)
 
 
 def _is_regular(graph: EpisodeGraph, sizes: Tensor) -> bool:

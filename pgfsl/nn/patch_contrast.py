@@ -5,12 +5,13 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import scatter
 
 from pgfsl.graph.edges import edge_cosine
 from pgfsl.ops.top_l import top_l_sum
+from pgfsl.ops.transfers import on_host
 
 # These three suit mosaics of the validation classes of miniImageNet and grocery.
 SHARPNESS = 35.0  # of the softmax that turns an image's contrasts into weights
@@ -68,7 +69,7 @@ class BestMatch(MessagePassing):
         if not partners.numel():
             return x.new_zeros(*mask.shape, 0)
         x = normalize(x, dim=-1)
-        if not mask.all():  # a repeated patch changes no maximum
+        if not on_host(mask).all():  # a repeated patch changes no maximum
             x = torch.where(mask[..., None], x, x[:, :1])
         if len(x) <= IMAGES_AT_ONCE:
             best = top_l_sum(x.flatten(0, 1)[None], x[None], 1).view(*mask.shape, len(x))
@@ -177,12 +178,14 @@ class PatchContrast(torch.nn.Module):
         rival_edges: Tensor | None = None,
     ) -> Tensor:
         image = torch.arange(len(x), device=x.device)
-        absent = torch.cat([held_out.new_tensor([-1]), held_out])  # first no image, then each
+        absent = pad(held_out, (1, 0), value=-1)  # first no image, then each
         contrast = x.new_zeros(*mask.shape, len(absent))
         if self.conv.steps:
             same, other = y[:, None] == y, image[:, None] != image
-            mates, mate_shares = _partners(nearness, same & other, MAX_CLASSMATES, absent)
-            rivals, rival_shares = _partners(nearness, ~same, MAX_RIVALS, absent)
+            shots = on_host(y).unique(return_counts=True)[1].tolist()
+            most = min(MAX_CLASSMATES, max(shots) - 1), min(MAX_RIVALS, len(y) - min(shots))
+            mates, mate_shares = _partners(nearness, same & other, most[0], absent)
+            rivals, rival_shares = _partners(nearness, ~same, most[1], absent)
             if class_edges is None and rival_edges is None:
                 best = self.best_match(x, mask, torch.cat([mates, rivals], 1))
                 shared, common = best.split([mates.size(1), rivals.size(1)], 2)
@@ -197,12 +200,11 @@ class PatchContrast(torch.nn.Module):
 
 
 def _partners(
-    nearness: Tensor, allowed: Tensor, most: int, absent: Tensor
+    nearness: Tensor, allowed: Tensor, count: int, absent: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns each image's nearest allowed images, ``[images, partners]``, and their shares in a
     mean from which one is absent, ``[images, partners, len(absent)]``.
     """
-    count = min(most, int(allowed.sum(1).max()))
     partners = nearness.masked_fill(~allowed, -torch.inf).topk(count).indices
     present = allowed.gather(1, partners)[..., None] & (partners[..., None] != absent)
     return partners, present.to(nearness.dtype) / present.sum(1, keepdim=True).clamp(min=1)

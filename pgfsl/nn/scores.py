@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch_geometric.utils import to_dense_batch
 
 from pgfsl.graph import EpisodeGraph
 from pgfsl.nn.similarity import Metric, similarity
+from pgfsl.ops.transfers import nonzero, on_host, select, via_host
 
 ABSENT = -1e4  # finite, since a learned factor on -inf would get a NaN gradient
 
@@ -20,10 +20,11 @@ def by_episode(x: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         The padded rows, and a mask of the real ones, ``[episodes, N_max]``.
     """
-    longest = int(counts.max())
-    if len(x) == len(counts) * longest:
-        return x.unflatten(0, (len(counts), longest)), counts.new_ones(len(counts), longest).bool()
-    return to_dense_batch(x, torch.repeat_interleave(counts), batch_size=len(counts))
+    longest = int(on_host(counts).max())
+    mask = via_host(lambda counts: torch.arange(longest) < counts[:, None], counts)
+    if len(x) != mask.numel():
+        x = x.new_zeros(mask.numel(), *x.shape[1:]).index_copy_(0, nonzero(mask), x)
+    return x.unflatten(0, mask.shape), mask
 
 
 def class_scores(query: Tensor, classes: Tensor, graph: EpisodeGraph, metric: Metric) -> Tensor:
@@ -39,7 +40,7 @@ def class_scores(query: Tensor, classes: Tensor, graph: EpisodeGraph, metric: Me
         ``[query images, most ways]``, with -10,000 past an episode's own ways.
     """
     (q, real), (c, _) = by_episode(query, graph.num_queries), by_episode(classes, graph.num_ways)
-    return mask_absent(similarity(q, c, metric)[real], graph, ABSENT)
+    return mask_absent(select(similarity(q, c, metric), real), graph, ABSENT)
 
 
 def mask_absent(scores: Tensor, graph: EpisodeGraph, value: float = -torch.inf) -> Tensor:
@@ -53,7 +54,7 @@ def mask_absent(scores: Tensor, graph: EpisodeGraph, value: float = -torch.inf) 
     Returns:
         ``[query images, most ways]``.
     """
-    if graph.num_ways.min() == scores.size(1):
+    if on_host(graph.num_ways).min() == scores.size(1):
         return scores
     ways = graph.num_ways.repeat_interleave(graph.num_queries, output_size=len(scores))
     absent = torch.arange(scores.size(1), device=scores.device) >= ways[:, None]

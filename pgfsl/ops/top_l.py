@@ -146,7 +146,8 @@ def _add_gathered(
             grad_query.view_as(summed).addcmul_(summed, weight)
         if grad_support is not None:
             pairs = index.flatten().argsort(stable=True) // top_l  # query rows, by support row
-            counts = torch.bincount(index.flatten(), minlength=episodes * size)
+            counts = pairs.new_zeros(episodes * size)  # `bincount` would wait for a GPU
+            counts.index_add_(0, index.flatten(), torch.ones_like(pairs))
             grad_support[:, c] = embedding_bag(
                 pairs,
                 query.reshape(episodes * rows, -1),

@@ -119,6 +119,13 @@ class Runtime(Options):
     """Where and how the work is done. Not saved, since no result depends on it beyond rounding."""
 
     device: str | None = option(None, "cpu, cuda, cuda:1, ...; by default the GPU if there is one.")
+    workers: int | None = option(
+        None,
+        "Processes that decode and augment training images ahead of the device. By default none "
+        "on a CPU, and one per spare core, up to 16, for a GPU.",
+        minimum=0,
+        maximum=256,
+    )
     explicit_edges: bool = option(False, "List every edge and pass messages along them. Slow.")
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -15,6 +17,15 @@ from pgfsl.training.config import Recipe
 from pgfsl.training.loop import adamw, train
 from pgfsl.training.objective import Objective
 from pgfsl.training.processes import Processes
+
+Part = tuple[Episodes, Features]  # episodes that make one graph, and the features to build it from
+
+
+class Update(NamedTuple):
+    """One batch: its number of episodes over all processes, and this process's parts of it."""
+
+    size: int
+    parts: Iterator[Part]
 
 
 class Episodic(Objective):
@@ -49,23 +60,30 @@ class Episodic(Objective):
         self.processes, self.explicit_edges = processes, explicit_edges
         self.advice = f"Try a lower --lr{'' if backbone is None else ' or --backbone-lr'}."
 
-    def batches(self, epoch: int) -> Iterator[Episodes]:
+    def batches(self, epoch: int) -> Iterator[Update]:
         drawn, size = self.episodes(epoch), self.recipe.batch_episodes
-        return (drawn[start : start + size] for start in range(0, len(drawn), size))
+        batches = [drawn[start : start + size] for start in range(0, len(drawn), size)]
+        planned = [self._parts(batch) for batch in batches]
+        in_turn = list(chain.from_iterable(planned))
+        ready = zip(in_turn, self.features.ahead(in_turn), strict=True)
+        for batch, parts in zip(batches, planned, strict=True):
+            yield Update(len(batch), islice(ready, len(parts)))
 
-    def split(self, batch: Episodes, processes: Processes) -> Iterator[tuple[Episodes, float]]:
-        """As many episodes at once as memory allows."""
-        size = 1 if self.explicit_edges else self.features.batch_size(batch, processes.device)
-        mine = processes.share(range(len(batch)))
-        for start in range(0, len(mine), size):
-            part = batch[mine[start : start + size]]
-            yield part, len(part) / len(batch)
+    def _parts(self, batch: Episodes) -> list[Episodes]:
+        """This process's share of a batch, as many episodes at once as memory allows."""
+        size = 1 if self.explicit_edges else self.features.batch_size(batch, self.processes.device)
+        mine = self.processes.share(range(len(batch)))
+        return [batch[mine[i : i + size]].shuffled()[0] for i in range(0, len(mine), size)]
 
-    def batch_weight(self, batch: Episodes) -> float:
-        return len(batch)
+    def split(self, batch: Update, processes: Processes) -> Iterator[tuple[Part, float]]:
+        return ((part, len(part[0]) / batch.size) for part in batch.parts)
 
-    def forward(self, batch: Episodes, epoch: int) -> Tensor:
-        graph = self.features.graph(batch.shuffled()[0], self.processes.device)
+    def batch_weight(self, batch: Update) -> float:
+        return batch.size
+
+    def forward(self, batch: Part, epoch: int) -> Tensor:
+        episodes, features = batch
+        graph = features.graph(episodes, self.processes.device)
         return self.method.loss(self.method.with_edges(graph) if self.explicit_edges else graph)
 
     def validate(self) -> float | None:

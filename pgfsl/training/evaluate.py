@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pgfsl.data import Episodes, Features
 from pgfsl.errors import InputError
 from pgfsl.methods import Method
 from pgfsl.ops.threads import run_on_cores
+from pgfsl.ops.transfers import upload
 from pgfsl.progress import progress
 from pgfsl.training.processes import Processes
 
@@ -41,21 +43,21 @@ def predict(
     for method in methods:
         method.eval()
 
-    def answer(start: int) -> np.ndarray:
+    def answer(start: int) -> Tensor:
         batch, before = episodes[start : start + size].shuffled()
         graph = features.graph(batch, device)
         del graph.y
         first = methods[0](methods[0].with_edges(graph) if explicit_edges else graph)
         best = torch.stack([first, *(method(graph) for method in methods[1:])]).max(-1)
         bar.update(min(size * processes.count, len(episodes) - bar.n))
-        labels = np.empty(best.indices.shape, np.int64)
-        labels[:, before] = best.indices.masked_fill(best.values.isnan(), -1).cpu().numpy()
-        return labels
+        labels = best.indices.masked_fill(best.values.isnan(), -1)
+        return labels[:, upload(torch.from_numpy(before.argsort()), device)]
 
     def answer_share(rank: int) -> list[np.ndarray]:
         mine = starts[rank :: processes.count]
         parallel = device.type == "cpu" and not explicit_edges
-        return run_on_cores(answer, mine, parallel=parallel)
+        # Results stay on a GPU until the end, so that it works while the next batch is read.
+        return [labels.cpu().numpy() for labels in run_on_cores(answer, mine, parallel=parallel)]
 
     with progress(label, len(episodes), unit="episode") as bar:
         shares = processes.map(answer_share, range(processes.count))

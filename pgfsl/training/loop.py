@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from pgfsl.errors import InputError
+from pgfsl.ops.transfers import download
 from pgfsl.progress import progress
 from pgfsl.training.checkpoint import CHECKPOINT, History, Weights, load_checkpoint, save_checkpoint
 from pgfsl.training.objective import Means, Objective
@@ -86,7 +87,7 @@ def train(
         if scheduler:
             scheduler.step()
         objective.after_update(means, step)
-        return means
+        return download(means)  # the one point in a step at which the host waits for a GPU
 
     def require_finite(tensors: Iterable[torch.Tensor], epoch: int) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):

@@ -95,6 +95,6 @@ class Objective(torch.nn.Module):
         """Returns what to log of one update; by default, every scalar among ``means``.
 
         Args:
-            means: What :meth:`forward` gave, over the whole batch.
+            means: What :meth:`forward` gave, over the whole batch, on the CPU.
         """
         return {name: float(value) for name, value in means.items() if not value.dim()}

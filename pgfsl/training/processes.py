@@ -1,6 +1,9 @@
 """The processes that ``torchrun`` or ``accelerate launch`` started; usually there is just one."""
 
-from collections.abc import Callable, Iterable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +12,8 @@ from accelerate.utils import gather_object, reduce
 
 from pgfsl.devices import pick_device
 from pgfsl.errors import InputError
+from pgfsl.ops.transfers import upload
+from pgfsl.progress import is_only_process
 
 T = TypeVar("T")
 
@@ -16,7 +21,8 @@ T = TypeVar("T")
 class Processes:
     def __init__(self, device: str | torch.device | None = None) -> None:
         self.device = pick_device(device)
-        self._state = PartialState(cpu=self.device.type == "cpu")
+        with nullcontext() if is_only_process() else _stdout_to_stderr():
+            self._state = PartialState(cpu=self.device.type == "cpu")
         self.rank, self.count = self._state.process_index, self._state.num_processes
         self.is_main = self.rank == 0
         if self.count > 1 and self.device.type != "cpu":
@@ -55,7 +61,8 @@ class Processes:
         if self.count == 1:
             return
         parameters = list(parameters)
-        used = self.sum(torch.tensor([int(p.grad is not None) for p in parameters]).to(self.device))
+        own = torch.tensor([int(p.grad is not None) for p in parameters])
+        used = self.sum(upload(own, self.device))
         parameters = [p for p, count in zip(parameters, used.tolist(), strict=True) if count]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         total = self.sum(torch.cat([grad.flatten() for grad in grads]))
@@ -70,3 +77,21 @@ class Processes:
 
     def wait(self) -> None:
         self._state.wait_for_everyone()
+
+    def leave(self) -> None:
+        """Waits for the others a last time. Each may then end, or go on alone."""
+        self.wait()
+        self._state.destroy_process_group()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """As it connects, torch 2.9's Gloo prints from C++ on standard output, which is for results."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -13,16 +13,15 @@ from safetensors.torch import load_file
 from support import TINY, flags, write_classes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pgfsl.encoders import Extractor, load_backbone
+from pgfsl.encoders import load_backbone
 from pgfsl.encoders.store import list_cache
 from pgfsl.errors import InputError
 from pgfsl.experiments import evaluate_run, run
 from pgfsl.files import cache_dir
-from pgfsl.methods import Needs
 from pgfsl.training import load_run, loop
-from pgfsl.training.config import Recipe, RunConfig
+from pgfsl.training.config import RunConfig
 from pgfsl.training.episodic import Episodic
-from pgfsl.training.finetune import Finetuner
+from pgfsl.training.finetune import TrainingPictures
 
 BASE = {"backbone": TINY, "image_size": 32, "precision": "fp32", "figures": False}
 BASE |= {"way": 3, "shot": 2, "queries": 2, "episodes": 20, "val_episodes": 5, "patience": 0}
@@ -140,7 +139,7 @@ def test_a_module_is_tuned_as_a_copy_and_given_again_to_reload(data, keep_last):
 
 
 def test_an_augmentation_depends_on_its_seed_episode_and_image_alone():
-    tuner = Finetuner(Extractor(Needs(), TINY, 32), Recipe(), seed=0)
+    tuner = TrainingPictures(None, load_backbone(TINY, 32).preprocess, augment=True, seed=0)
     picture = np.random.default_rng(0).integers(0, 255, (32, 32, 3), np.uint8)
     first, *others, again = (
         tuner.augment(picture, *key) for key in [(1, 2), (2, 2), (1, 3), (1, 2)]

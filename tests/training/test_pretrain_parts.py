@@ -42,7 +42,7 @@ def test_losses_and_centres(epoch, class_temp, patch_temp):
     ibot, views, _ = parts(**VIT, teacher_temp=0.098, unmasked_epochs=3)
     for tensor in (*ibot.teacher.parameters(), ibot.class_centre, ibot.patch_centre):
         tensor += 0.05 * torch.randn_like(tensor)
-    batch = views[epoch, range(4)]
+    batch = views.on_device(views[epoch, range(4)], "cpu")
     pixels, masks = torch.cat(batch.pixels[:2]), batch.masks.flatten(0, 1)
     masked = masks.flatten(1)
     assert 0 < masked.any(1).sum() < 8
@@ -74,7 +74,7 @@ def test_losses_and_centres(epoch, class_temp, patch_temp):
 def test_no_masks_give_no_patch_loss_and_the_last_layer_waits_an_epoch():
     ibot, views, _ = parts(**VIT, unmasked_epochs=1)
     for epoch in (1, 2):
-        means = ibot(views[epoch, range(4)], epoch)
+        means = ibot(views.on_device(views[epoch, range(4)], "cpu"), epoch)
         means["loss"].backward()
         assert all(value.isfinite().all() for value in means.values())
         assert (means["patch_loss"] == 0) == (epoch == 1)
@@ -186,7 +186,7 @@ def test_collapse_measures():
             directions
         )
     ibot, views, _ = parts(**VIT)
-    batch = views[1, range(4)]
+    batch = views.on_device(views[1, range(4)], "cpu")
     with torch.no_grad():
         assert ibot.metrics(ibot(batch, 1))["information"] > 0.01
         ibot.backbone().model.norm.weight.zero_()

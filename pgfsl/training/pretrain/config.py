@@ -84,7 +84,6 @@ class Loading(Options):
     """Not saved, since no result depends on it beyond rounding."""
 
     micro_batch: int = option(64, "Most images that a process holds at once.", minimum=1)
-    workers: int = option(0, "Extra processes that prepare views.", minimum=0, maximum=256)
 
 
 GROUPS: tuple[type[Options], ...] = (Preset, DataOptions, Architecture, Recipe, IBOTOptions)

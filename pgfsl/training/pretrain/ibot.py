@@ -11,6 +11,7 @@ from lightly.utils.scheduler import cosine_schedule
 from torch import Tensor
 
 from pgfsl.encoders import Backbone
+from pgfsl.ops.transfers import select, via_host
 from pgfsl.training.objective import Means
 from pgfsl.training.pretrain.config import IBOTOptions
 from pgfsl.training.pretrain.tasks import Task, entropy, moments
@@ -65,14 +66,16 @@ class IBOT(Task):
         student, teacher, images = self.student, self.teacher, len(batch.labels)
         student.head.last_layer.requires_grad_(epoch > 1)
         pixels, masks = torch.cat(batch.pixels[:2]), batch.masks.flatten(0, 1)
-        masked = masks.flatten(1)  # [2 * images, patches]
+        masked = via_host(
+            lambda x: x.flatten(2).flatten(0, 1), batch.masks
+        )  # [2 * images, patches]
 
         with torch.no_grad():
             features, patches = teacher.trunk(pixels)
             logits, embedded = teacher.logits(teacher.embed(features)), teacher.embed(patches)
             class_targets = self._sharpen(logits - self.class_centre, epoch)
             patch_targets = self._sharpen(
-                teacher.logits(embedded[masked]) - self.patch_centre,
+                teacher.logits(select(embedded, masked)) - self.patch_centre,
                 epoch - self.options.unmasked_epochs,
             )
             means = moments(features) | {
@@ -90,7 +93,8 @@ class IBOT(Task):
             class_targets.unflatten(0, (-1, images)),
             student.logits(student.embed(pooled)).unflatten(0, (-1, images)),
         )
-        of_patch = patch_loss(patch_targets, student.logits(student.embed(patches[masked])), masked)
+        logits = student.logits(student.embed(select(patches, masked)))
+        of_patch = patch_loss(patch_targets, logits, masked)
         return {"loss": of_class + of_patch, "class_loss": of_class, "patch_loss": of_patch} | means
 
     def _sharpen(self, centred: Tensor, epoch: int) -> Tensor:
@@ -123,5 +127,5 @@ def class_loss(targets: Tensor, logits: Tensor) -> Tensor:
 def patch_loss(targets: Tensor, logits: Tensor, masked: Tensor) -> Tensor:
     """Averaged within each view, then over all. Rows are the true places of ``masked``."""
     losses = F.cross_entropy(logits / STUDENT_TEMP, targets, reduction="none")
-    counts = masked.sum(1, keepdim=True).expand_as(masked)[masked]
+    counts = via_host(lambda x: x.sum(1, keepdim=True).expand_as(x)[x], masked)
     return (losses / counts).sum() / len(masked)

@@ -47,8 +47,9 @@ def pretrain(
     from pgfsl.training.pretrain.views import Views
 
     given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    loading, processes = Loading.pick(given), Processes(Runtime.pick(given).device)
-    given = {k: v for k, v in given.items() if k not in (*vars(loading), "device")}
+    loading, runtime = Loading.pick(given), Runtime.pick(given)
+    processes = Processes(runtime.device)
+    given = {k: v for k, v in given.items() if k not in (*vars(loading), "device", "workers")}
     objects = {} if isinstance(given.get("data"), str) else {"data": given.pop("data", None)}
     dataset = load_dataset(**vars(DataOptions.pick(given)) | objects)
     config = PretrainConfig.resolve(given, dataset.name)
@@ -77,7 +78,7 @@ def pretrain(
         resumable=lambda stored: stored | {"settings": vars(DataOptions()) | stored["settings"]},
     ) as (folder, work):
         views = Views(data, trunk, config)
-        history = Pretraining(task, views, recipe, loading, processes).fit(work)
+        history = Pretraining(task, views, recipe, loading, processes, runtime.workers).fit(work)
         backbone = task.backbone()
         backbone.seen = Seen.of(data)
         result = {

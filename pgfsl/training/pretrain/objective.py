@@ -6,10 +6,8 @@ from pathlib import Path
 
 from lightly.utils.scheduler import cosine_schedule
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from pgfsl.devices import autocast, pick_precision
-from pgfsl.errors import InputError
 from pgfsl.training.checkpoint import History
 from pgfsl.training.loop import adamw, train
 from pgfsl.training.objective import Means, Objective
@@ -17,9 +15,10 @@ from pgfsl.training.pretrain.config import Loading, Recipe
 from pgfsl.training.pretrain.tasks import Task
 from pgfsl.training.pretrain.views import Batch, Views
 from pgfsl.training.processes import Processes
+from pgfsl.training.workers import ReadAhead
 
 FINAL_LR, MAX_NORM = 1e-6, 3.0
-MicroBatches = Iterator[Batch | InputError]
+MicroBatches = Iterator[Batch]
 
 
 class Pretraining(Objective):
@@ -29,18 +28,26 @@ class Pretraining(Objective):
         task: The networks and their loss.
         views: The training images.
         recipe: The batch size, the epochs and the optimizer's settings.
-        loading: How many images a process holds at once, and how many workers prepare them.
+        loading: How many images a process holds at once.
         processes: Those that share each batch.
+        workers: Processes that prepare the views; by default as many as suit the device.
     """
 
     advice = "Try a lower --lr or --precision fp32, with another --out."
 
     def __init__(
-        self, task: Task, views: Views, recipe: Recipe, loading: Loading, processes: Processes
+        self,
+        task: Task,
+        views: Views,
+        recipe: Recipe,
+        loading: Loading,
+        processes: Processes,
+        workers: int | None = None,
     ) -> None:
         super().__init__(len(views.data) // recipe.batch_size)
         self.task, self.views, self.recipe = task, views, recipe
         self.loading, self.processes = loading, processes
+        self.read_ahead = ReadAhead(views.__getitem__, processes.device, workers)
         self.precision = pick_precision(recipe.precision, processes.device)
 
     def batches(self, epoch: int) -> Iterator[MicroBatches]:
@@ -48,14 +55,13 @@ class Pretraining(Objective):
         starts = range(0, len(self.processes.share(range(size))), micro)
         mine = map(self.processes.share, self.views.batches(epoch, size))
         keys = [(epoch, ids[start : start + micro]) for ids in mine for start in starts]
-        parts = iter(DataLoader(self.views, None, sampler=keys, num_workers=self.loading.workers))
+        parts = self.read_ahead(keys)
         return (islice(parts, len(starts)) for _ in range(self.steps_per_epoch))
 
     def split(self, batch: MicroBatches, processes: Processes) -> Iterator[tuple[Batch, float]]:
         for part in batch:
-            if isinstance(part, InputError):
-                raise InputError(f"{part} `pgfsl data check` lists all unreadable files.")
-            yield part.to(processes.device), len(part.labels) / self.recipe.batch_size
+            fraction = len(part.labels) / self.recipe.batch_size
+            yield self.views.on_device(part, processes.device), fraction
 
     def forward(self, batch: Batch, epoch: int) -> Means:
         with autocast(self.precision, self.processes.device):

@@ -9,9 +9,10 @@ import torch
 from lightly.models.utils import random_block_mask_image
 from lightly.transforms.ibot_transform import IBOTViewTransform
 from torch import Tensor
+from torchvision.transforms.v2 import Compose, PILToTensor
 
 from pgfsl.data import ImageSet
-from pgfsl.errors import InputError
+from pgfsl.ops.transfers import upload
 from pgfsl.training.pretrain.config import PretrainConfig
 from pgfsl.training.pretrain.trunk import ConvTrunk, Trunk
 
@@ -25,25 +26,20 @@ class Batch(NamedTuple):
     noise: Tensor  # [views, images, branches]
     labels: Tensor  # [images]
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch([view.to(device) for view in self.pixels], *(t.to(device) for t in self[1:]))
 
-
-class Views(torch.utils.data.Dataset):
+class Views:
     """All that is random about an image follows from the seed, the epoch and its position."""
 
     def __init__(self, data: ImageSet, trunk: Trunk | ConvTrunk, config: PretrainConfig) -> None:
         recipe, preprocess = config.recipe, trunk.backbone.preprocess
         size, ibot = preprocess.size, recipe.objective == "ibot"
-        self.data, self.seed, self.grid = data, recipe.seed, trunk.grid
+        self.data, self.seed, self.grid, self.preprocess = data, recipe.seed, trunk.grid, preprocess
         self.branches, self.decoded_size = len(trunk.drop_rates), 3 * size
         self.masked_views = 2 * ibot
         self.unmasked_epochs = config.ibot.unmasked_epochs
 
-        def view(
-            side: int, area: tuple[float, float], blur: float, solarise: float = 0
-        ) -> IBOTViewTransform:
-            return IBOTViewTransform(
+        def view(side: int, area: tuple[float, float], blur: float, solarise: float = 0) -> Compose:
+            ibot = IBOTViewTransform(
                 side,
                 area,
                 cj_strength=0.5 * recipe.colour,
@@ -51,8 +47,9 @@ class Views(torch.utils.data.Dataset):
                 gaussian_blur=blur,
                 sigmas=(0.1 * size / PUBLISHED_SIZE, 2 * size / PUBLISHED_SIZE),
                 solarization_prob=solarise * recipe.colour,
-                normalize={"mean": preprocess.mean, "std": preprocess.std},
+                normalize=None,
             )
+            return Compose([*ibot.transform.transforms[:-1], PILToTensor()])  # bytes, not floats
 
         large, small = (recipe.min_crop, 1.0), (0.05, recipe.min_crop)
         self.transforms = [view(size, large, blur=0.1, solarise=0.2)]
@@ -66,16 +63,18 @@ class Views(torch.utils.data.Dataset):
         order = np.random.default_rng([self.seed, ORDER, epoch]).permutation(len(self.data))
         return order[: len(order) // size * size].reshape(-1, size)
 
-    def __getitem__(self, key: tuple[int, Sequence[int]]) -> Batch | InputError:
-        """The images at some positions in an epoch. A worker would garble an error it raised."""
+    def __getitem__(self, key: tuple[int, Sequence[int]]) -> Batch:
+        """The images at some positions in an epoch, with their pixels as bytes."""
         epoch, positions = key
-        try:
-            pixels, masks, noise = zip(*(self._draw(epoch, i) for i in positions), strict=True)
-        except InputError as error:
-            return error
+        pixels, masks, noise = zip(*(self._draw(epoch, i) for i in positions), strict=True)
         views = [torch.stack(view) for view in zip(*pixels, strict=True)]
         labels = torch.from_numpy(self.data.labels[list(positions)])
         return Batch(views, torch.stack(masks, 1), torch.stack(noise, 1), labels)
+
+    def on_device(self, batch: Batch, device: torch.device | str) -> Batch:
+        """Moves a batch, and only then makes floats of its pixels, which are four times as big."""
+        pixels = [self.preprocess.standardize(upload(view, device)) for view in batch.pixels]
+        return Batch(pixels, *(upload(x, device) for x in batch[1:]))
 
     def _draw(self, epoch: int, position: int) -> tuple[list[Tensor], Tensor, Tensor]:
         seeds = np.random.SeedSequence([self.seed, VIEWS, epoch, position]).generate_state(3)
