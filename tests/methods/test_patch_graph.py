@@ -137,7 +137,7 @@ def test_the_edges_find_the_patches_of_the_class_amid_clutter():
     weights = method.patch_weights(graph).view(15, 16)
     assert_close(weights.sum(1), torch.ones(15))
     assert (weights * of_the_class).sum(1).min() > 0.95
-    assert method.fit(graph).facts["patch_share"] > 0.9
+    assert method.eval().fit(graph).facts["patch_share"] > 0.9
     right, plain = ((m(graph).argmax(1) == graph.y).float().mean() for m in (method, without))
     assert right > 0.95 and plain < 0.7
 
@@ -146,7 +146,7 @@ def test_patches_that_say_nothing_get_no_share():
     y, (support, query) = torch.arange(5).repeat(5), torch.randn(2, 25, 9, 32)
     pooled = torch.eye(32)[y] + 0.1 * torch.randn(25, 32)
     graph = episode_graph(support, y, query, support_global=pooled, query_global=pooled)
-    assert create_method("patsiml", channels=32).fit(graph).facts["patch_share"] < 0.01
+    assert create_method("patsiml", channels=32).eval().fit(graph).facts["patch_share"] < 0.01
 
 
 def test_without_steps_no_patch_counts():
