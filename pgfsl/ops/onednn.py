@@ -1,7 +1,7 @@
 """Matrix products through oneDNN, by the operators that ``torch.compile`` emits for x86.
 
-Eager torch multiplies floats with MKL, which is slower on AMD's processors, and it lays the second
-matrix out anew at each call. Anything that oneDNN does not suit goes the ordinary way.
+Eager torch multiplies floats with MKL, which is slower on AMD's processors with AVX-512. With AVX2
+alone MKL is the faster, so there, and wherever else oneDNN does not suit, the ordinary way runs.
 """
 
 from functools import cache
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TYPICAL_ROWS = 512  # that a packed matrix is multiplied with; oneDNN picks its layout for that
-OPERATORS = "_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"
+OPERATORS = "_linear_pointwise", "_is_mkldnn_bf16_supported"
+CAPABILITIES = ("AVX512",)  # with which oneDNN is used
 MIN_FLOPS = 1 << 24  # multiplications, below which a kernel costs more to set up than it saves
 
 
@@ -28,25 +28,16 @@ def is_x86() -> bool:
 @cache
 def _dtypes() -> tuple[torch.dtype, ...]:
     present = all(hasattr(torch.ops.mkldnn, name) for name in OPERATORS)
-    if not (is_x86() and present and torch.backends.mkldnn.is_available()):
+    suits = torch.backends.cpu.get_cpu_capability() in CAPABILITIES
+    if not (suits and present and torch.backends.mkldnn.is_available()):
         return ()
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return torch.float32, torch.bfloat16
     return (torch.float32,)
 
 
-def is_supported(weight: Tensor) -> bool:
+def _is_supported(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dim() == 2 and weight.dtype in _dtypes()
-
-
-def pack(weight: Tensor) -> Tensor:
-    """``weight`` laid out for many calls of :func:`multiply`."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
-
-
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x @ weight.T + bias``, without gradients, for a weight that :func:`is_supported`."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,7 +47,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         plain
         or x.numel() * len(weight) < MIN_FLOPS
         or x.dtype != weight.dtype
-        or not is_supported(weight)
+        or not _is_supported(weight)
     ):
         return torch.nn.functional.linear(x, weight, bias)
     if x.dim() == 2:  # not a view, whose change in place would cost copies in the backward pass
@@ -76,7 +67,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         dense = weight.T.is_contiguous()  # with gaps, oneDNN takes a kernel 100 times slower
-        return multiply(x, weight if dense else weight.contiguous(), bias)
+        weight = weight if dense else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,6 +5,12 @@ from torch.nn.functional import linear
 from pgfsl.ops import onednn
 
 
+@pytest.fixture(autouse=True)
+def with_avx2_too(monkeypatch):
+    monkeypatch.setattr(onednn, "CAPABILITIES", ("AVX2", "AVX512"))
+    monkeypatch.setattr(onednn, "_dtypes", onednn._dtypes.__wrapped__)
+
+
 @pytest.mark.parametrize("rows", [(7,), (2, 5)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear_equals_torchs_with_two_orders_of_gradients(rows, has_bias, monkeypatch):
@@ -23,7 +29,6 @@ def test_linear_equals_torchs_with_two_orders_of_gradients(rows, has_bias, monke
 def test_plain_pytorch_runs_where_torch_lacks_the_private_names(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
-    monkeypatch.setattr(onednn, "_dtypes", onednn._dtypes.__wrapped__)
     model, x = onednn.Linear(512, 512), torch.randn(256, 512)
     with torch.no_grad():
         assert model(x).equal(linear(x, model.weight, model.bias))
