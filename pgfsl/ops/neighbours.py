@@ -10,6 +10,29 @@ from pgfsl.ops.onednn import linear
 from pgfsl.ops.selection import topk_indices
 
 TILE = 1 << 22  # similarities held at once
+GRAM_STRIPS, MIN_STRIP_ROWS = 12, 128
+
+
+def gram(x: Tensor) -> Tensor:
+    """Equals ``x @ x.mT``. On a CPU it multiplies little more than the upper triangle.
+
+    Args:
+        x: ``[..., rows, d]``.
+
+    Returns:
+        ``[..., rows, rows]``.
+    """
+    rows = x.size(-2)
+    step = MIN_STRIP_ROWS * max(1, rows // (GRAM_STRIPS * MIN_STRIP_ROWS))
+    if not x.is_cpu or x.requires_grad or min(rows, x.size(-1)) < 2 * MIN_STRIP_ROWS:
+        return x @ x.mT
+    out = x.new_empty(*x.shape[:-1], rows)
+    for start in range(0, rows, step):
+        below, own = x[..., start:, :], x[..., start : start + step, :]
+        strip = linear(below, own) if x.dim() == 2 else below @ own.mT
+        out[..., start:, start : start + step] = strip
+        out[..., start : start + step, start:] = strip.mT
+    return out
 
 
 @torch.no_grad()
@@ -26,18 +49,30 @@ def nearest_neighbours(x: Tensor, k: int, bias: Tensor | None = None) -> tuple[T
     Returns:
         The scores and the neighbours' row numbers, both ``[groups, rows, k]``, best first.
     """
-    (groups, rows, _), scores, indices = x.shape, [], []
+    (groups, rows, _), found = x.shape, []
     step = max(1, TILE // (groups * rows))
     for start in range(0, rows, step):
         part = x[:, start : start + step]
         tile = linear(part, x[0]) if groups == 1 else part @ x.mT
-        tile = tile if bias is None else tile.add_(bias[:, None])
-        tile.diagonal(start, 1, 2).fill_(-torch.inf)
-        chosen = topk_indices(tile, k)
-        best, order = tile.gather(2, chosen).sort(descending=True)
-        scores.append(best)
-        indices.append(chosen.gather(2, order))
+        found.append(_best_others(tile if bias is None else tile.add_(bias[:, None]), start, k))
+    scores, indices = zip(*found, strict=True)
     return torch.cat(scores, 1), torch.cat(indices, 1)
+
+
+@torch.no_grad()
+def nearest_in_gram(products: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Equals ``nearest_neighbours(x, k)``, from ``products = gram(x)``, which is left as it was."""
+    diagonal = products.diagonal(0, 1, 2).clone()
+    found = _best_others(products, 0, k)
+    products.diagonal(0, 1, 2).copy_(diagonal)
+    return found
+
+
+def _best_others(tile: Tensor, first_row: int, k: int) -> tuple[Tensor, Tensor]:
+    tile.diagonal(first_row, 1, 2).fill_(-torch.inf)
+    chosen = topk_indices(tile, k)
+    best, order = tile.gather(2, chosen).sort(descending=True)
+    return best, chosen.gather(2, order)
 
 
 def weighted_sum(x: Tensor, edge_index: Tensor, edge_weight: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """The L largest of each row. On a CPU, NumPy's vectorised selection is several times torch's."""
 
-from functools import cache
+from math import isqrt
 
 import torch
 from torch import Tensor
 
 MAX_SORTED_LENGTH = 256  # NumPy selects from a row this short by a sorting network
 MERGE_SORTED = torch.backends.cpu.get_cpu_capability() == "AVX512"  # Zen 4 partitions slowly
+MIN_GROUP = 4  # members, from which selecting among groups first halves the work
 SPARE_BITS = 29  # that are zero at the end of a float32 which is widened to a float64
 
 
@@ -14,8 +15,8 @@ def topk_values(x: Tensor, count: int) -> Tensor:
     """Equals ``x.topk(count).values``, in any order. May reorder its input."""
     if not x.is_cpu:
         return x.topk(count, sorted=False).values
-    if x.size(-1) > MAX_SORTED_LENGTH and _group_size(x.size(-1), count) > 1:
-        x, _ = _candidates(x, count)
+    if x.size(-1) > max(MAX_SORTED_LENGTH, MIN_GROUP**2 * count):
+        x = x.gather(-1, _candidates(x, count))
     return _largest(_for_numpy(x), count)
 
 
@@ -25,11 +26,10 @@ def topk_indices(x: Tensor, count: int) -> Tensor:
         return x.topk(count, sorted=False).indices
     if count == 1:
         return torch.from_numpy(_for_numpy(x).numpy().argmax(-1, keepdims=True))
-    if (size := _group_size(x.size(-1), count)) == 1:
+    if x.size(-1) <= MIN_GROUP**2 * count:
         return _indices_in_spare_bits(x, count)
-    candidates, groups = _candidates(x, count)
-    places = topk_indices(candidates, count)
-    return places // count * (x.size(-1) // size) + groups.gather(-1, places % count)
+    candidates = _candidates(x, count)
+    return candidates.gather(-1, topk_indices(x.gather(-1, candidates), count))
 
 
 def _indices_in_spare_bits(x: Tensor, count: int) -> Tensor:
@@ -62,24 +62,16 @@ def _merged(parts: Tensor, count: int) -> Tensor:
     return parts[..., 0, :] if parts.size(-2) == 1 else _merged(parts, count)
 
 
-def _candidates(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The members of the ``count`` groups with the largest maxima, which hold the ``count``
-    largest of all, and the numbers of those groups.
+def _candidates(x: Tensor, count: int) -> Tensor:
+    """Indices that include the ``count`` largest. The row is dealt into equal groups: these are
+    the members of the ``count`` groups with the largest maxima, and whatever was left over.
     """
-    grouped = x.unflatten(-1, (_group_size(x.size(-1), count), -1))  # [..., members, groups]
-    groups = topk_indices(grouped.amax(-2), count)
-    index = groups[..., None, :].expand(*grouped.shape[:-1], count)
-    return grouped.gather(-1, index).flatten(-2), groups
-
-
-@cache
-def _group_size(length: int, count: int) -> int:
-    """The divisor of ``length`` that leaves the least to select from, or 1 if none halves that."""
-    sizes = [size for size in range(2, length // count) if not length % size]
-    left = {size: length // size + size * count for size in sizes}
-    return min(
-        (size for size in sizes if left[size] <= length / 2), key=left.__getitem__, default=1
-    )
+    size = isqrt(x.size(-1) // count)  # leaves the least to select from
+    groups = x.size(-1) // size
+    dealt = size * groups
+    best = topk_indices(x[..., :dealt].unflatten(-1, (size, groups)).amax(-2), count)
+    members = (best[..., None] + torch.arange(0, dealt, groups)).flatten(-2)
+    return torch.cat([members, torch.arange(dealt, x.size(-1)).expand(*x.shape[:-1], -1)], -1)
 
 
 def _for_numpy(x: Tensor) -> Tensor:

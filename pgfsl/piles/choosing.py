@@ -13,6 +13,7 @@ from pgfsl.data.labels import Label
 from pgfsl.errors import InputError
 from pgfsl.methods.feature_sets import Tables, count
 from pgfsl.methods.options import GLOBAL
+from pgfsl.ops.neighbours import gram
 from pgfsl.piles.neighbours import sample, smoothed
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ def choose(pile: Tables, n: int, known: Tables | None = None) -> tuple[Tensor, T
     first = node.new_full((len(distinct),), len(node))
     first.scatter_reduce_(0, node, torch.arange(len(node)), "amin")
     x, _ = smoothed({name: x[first] for name, x in sets.items()})
-    kernel = (x @ x.T).sub_(1).mul_(SHARPNESS).exp_()
+    kernel = gram(x).sub_(1).mul_(SHARPNESS).exp_()
 
     examples = node[sampled:].unique()
     chosen = herd(kernel, n, examples)

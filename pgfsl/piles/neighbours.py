@@ -9,7 +9,7 @@ from torch_geometric.utils import scatter, to_undirected
 
 from pgfsl.methods.feature_sets import Tables, count, deal, take
 from pgfsl.methods.heads import Sets, embed, views
-from pgfsl.ops.neighbours import nearest_neighbours, weighted_sum
+from pgfsl.ops.neighbours import gram, nearest_in_gram, weighted_sum
 
 NEIGHBOURS = 8
 ONE_WAY_WEIGHT = 0.065  # of an edge between images that are not each other's neighbours
@@ -28,7 +28,7 @@ def smoothed(sets: Sets) -> tuple[Tensor, Tensor]:
     x = embed({name: x - x.mean(0) for name, x in unit.items()})
     if not (k := min(NEIGHBOURS, len(x) // 4)):
         return x, torch.empty(2, 0, dtype=torch.long)
-    source = nearest_neighbours(x[None], k)[1].view(-1)
+    source = nearest_in_gram(gram(x)[None], k)[1].view(-1)
     edges = torch.stack([source, torch.arange(len(x)).repeat_interleave(k)])
     edges, directions = to_undirected(edges, torch.ones(len(source)), len(x))
     weight = torch.where(directions > 1, 1, ONE_WAY_WEIGHT)

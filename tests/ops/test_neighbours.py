@@ -30,3 +30,14 @@ def test_weighted_sum_equals_scatter(nodes, edges):
     expected = scatter(weight[:, None] * x[edge_index[0]], edge_index[1], dim_size=nodes)
     out = neighbours.weighted_sum(x, edge_index, weight)
     assert_same_with_gradients(out, expected, [x, weight])
+
+
+@given(st.sampled_from([(), (2,)]), st.integers(2, 60), st.integers(1, 9), st.booleans())
+def test_gram_equals_the_whole_product_and_gives_the_same_neighbours(groups, rows, k, transposed):
+    x = torch.randn(*groups, 5, rows).mT if transposed else torch.randn(*groups, rows, 5)
+    with patch.object(neighbours, "MIN_STRIP_ROWS", 2):
+        products = neighbours.gram(x)
+    k = min(k, rows - 1)
+    found = neighbours.nearest_in_gram(products.view(-1, rows, rows), k)
+    assert_close(found, neighbours.nearest_neighbours(x.reshape(-1, rows, 5), k))
+    assert_close(products, x @ x.mT)
