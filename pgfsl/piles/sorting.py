@@ -1,6 +1,7 @@
 """Copies or links images into folders. It never moves, changes or replaces a file."""
 
 import filecmp
+import os
 import re
 import shutil
 import unicodedata
@@ -84,22 +85,26 @@ def _place(paths: list, root: Path, places: list[str], link: bool) -> list[Path]
     sources, targets = [Path(path) for path in paths], []
     if missing := next((source for source in sources if not source.is_file()), None):
         raise InputError(f"{missing} is not a file, and only files can be put in folders.")
-    for place in set(places):
-        if not (root / place).resolve().is_relative_to(root.resolve()):
-            raise InputError(f"{root / place} is a link that leads out of {root}.")
+    folders = {place: root / place for place in set(places)}
+    for folder in folders.values():
+        if not folder.resolve().is_relative_to(root.resolve()):
+            raise InputError(f"{folder} is a link that leads out of {root}.")
     numbers: Counter[Path] = Counter()  # the last one tried for each name
     with (
         writing(root),
         scratch_folder(root) as scratch,
         progress("Sorting", len(sources), unit="image") as bar,
     ):
+        partial = scratch / "image"  # so that a kill leaves no half of a photo
+        for folder in folders.values():
+            folder.mkdir(parents=True, exist_ok=True)
         for source, place in zip(sources, places, strict=True):
-            (root / place).mkdir(parents=True, exist_ok=True)
-            target, is_there = _free_name(source, root / place / source.name, numbers)
+            target, is_there = _free_name(source, folders[place] / source.name, numbers)
             if link and not is_there:
                 target.symlink_to(source.absolute())
-            elif not is_there:  # by way of scratch, so that a kill leaves no half of a photo
-                Path(shutil.copy2(source, scratch / "image")).rename(target)
+            elif not is_there:
+                shutil.copy2(source, partial)
+                partial.rename(target)
             targets.append(target)
             bar.update()
     return targets
@@ -111,7 +116,7 @@ def _free_name(source: Path, wanted: Path, numbers: Counter[Path]) -> tuple[Path
         numbers[wanted] += 1
         stem = wanted.stem.encode(errors="surrogateescape")[:MAX_NAME_BYTES].decode(errors="ignore")
         target = wanted if numbers[wanted] == 1 else wanted.with_stem(f"{stem} ({numbers[wanted]})")
-        if not (target.exists() or target.is_symlink()):
+        if not os.path.lexists(target):
             return target, False
         if target.is_file() and filecmp.cmp(source, target, shallow=False):
             return target, True
