@@ -10,12 +10,16 @@ import os
 from contextlib import chdir
 from tempfile import TemporaryDirectory
 
+import after_encoding
 import click
 import commands
 import growth
 import heads
 import pipelines
+import whole_commands
 from measure import machine, print_table
+
+from pgfsl.encoders.store import clear_cache
 
 TABLES = {
     "inference": heads.inference,
@@ -25,6 +29,8 @@ TABLES = {
     "encoding": pipelines.encoding,
     "files": pipelines.from_files,
     "commands": commands.commands,
+    "after-encoding": after_encoding.after_encoding,
+    "whole-commands": whole_commands.whole_commands,
     "growth": growth.growth,
     "gcnconv": heads.gcnconv,
 }
@@ -34,10 +40,12 @@ TABLES = {
 @click.argument("tables", nargs=-1, type=click.Choice(list(TABLES)))
 def main(tables: tuple[str, ...]) -> None:
     click.echo(machine())
-    for name in tables or list(TABLES)[:-1]:
-        with TemporaryDirectory() as scratch, chdir(scratch):
-            os.environ["PGFSL_CACHE"] = f"{scratch}/cache"
-            print_table(name, TABLES[name]())
+    with TemporaryDirectory() as cache:  # shared, so that what is made once per model is kept
+        os.environ["PGFSL_CACHE"] = cache
+        for name in tables or list(TABLES)[:-1]:
+            with TemporaryDirectory() as scratch, chdir(scratch):
+                print_table(name, TABLES[name]())
+            clear_cache(())
 
 
 main()
