@@ -1,6 +1,9 @@
 """What several test modules share."""
 
 import json
+import socket
+import subprocess
+import sys
 
 import numpy as np
 import torch
@@ -32,6 +35,22 @@ def pgfsl_json(*args):
     result = pgfsl(*args, "--json")
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
+
+
+def in_two_processes(*args, launcher="torchrun"):
+    """Run the command line on the CPU under ``torchrun`` or ``accelerate``."""
+    if launcher == "torchrun":
+        launch = ["torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        launch += ["--local-addr=127.0.0.1"]
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launch = ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+        launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    command = [sys.executable, "-m", *launch, "-m", "pgfsl", *map(str, args), "--device=cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def refusal(*args):

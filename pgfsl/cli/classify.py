@@ -38,6 +38,7 @@ from pgfsl.cli.classifier_params import (
     table_params,
 )
 from pgfsl.cli.params import given, json_option, params, show
+from pgfsl.cli.sharing import share_encoding
 from pgfsl.errors import InputError, some
 from pgfsl.export.format import is_onnx
 from pgfsl.files import check_output
@@ -76,6 +77,7 @@ def fit(
     check_output(out, "classifier")
     settings |= {"class_names": descriptions(describe)}
     pile = image_paths(unlabelled) if unlabelled else None
+    share_encoding(folder, settings, pile or (), held_out=True)
     opened = open_source(folder, settings, name_only=name_only, unlabelled=pile, test=True)
     _save(opened, out, embed_pictures, as_json)
 
@@ -196,6 +198,7 @@ def predict(
     if report:
         check_output(report, "report", starts_with=REPORT_START)
     paths = image_paths(images, output=sort_into)
+    share_encoding(source, settings, paths)
     limits: Any = {"top_k": top_k, "reject": reject, "max_strangeness": max_strangeness}
     model: Any
     if is_onnx(source):

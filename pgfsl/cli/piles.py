@@ -19,6 +19,7 @@ from pgfsl.cli.classifier_params import (
     source_argument,
 )
 from pgfsl.cli.params import json_option, show
+from pgfsl.cli.sharing import share_encoding
 
 
 @click.command(params=classifier_params("transductive"))
@@ -37,6 +38,7 @@ def suggest(
 ) -> None:
     """Pick the images of a pile that are most worth labelling, best first."""
     paths = image_paths(pile, output=copy_to)
+    share_encoding(known, settings, paths)
     model = open_source(known, settings).model if known else _unfitted(parse_settings(settings))
     from pgfsl import piles
 
@@ -63,6 +65,7 @@ def audit(source: Path, as_json: bool, **settings: Any) -> None:
 
     The most suspect come first. All the splits of a folder or table are read.
     """
+    share_encoding(source, settings, held_out=True)
     if holds_examples(source):
         settings = parse_settings(settings)
         from pgfsl.classifier.folders import labels_of, read_labelled, split_settings

@@ -180,7 +180,8 @@ class Encoder:
         def embed_batch(start: int) -> dict[str, torch.Tensor]:
             batch = list(pictures[start : start + size])
             count = len(batch)
-            if self.precision == "bf16":  # kernels go by shape, and in bf16 their rounding shows
+            # Kernels go by shape. Their rounding shows in bf16, and in a GPU's TF32 convolutions.
+            if self.precision == "bf16" or self.device.type != "cpu":
                 batch += batch[:1] * (size - count)
             pixels = backbone.preprocess.normalize(batch, self.device)
             with autocast(self.precision, self.device):

@@ -1,8 +1,6 @@
 """Long runs: resuming, divergence, logs, fine-tuning and several processes."""
 
 import json
-import subprocess
-import sys
 from copy import deepcopy
 from pathlib import Path
 
@@ -10,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import TINY, flags, write_classes
+from support import TINY, flags, in_two_processes, write_classes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import get_worker_info
 
 from pgfsl.encoders import load_backbone
 from pgfsl.encoders.store import list_cache
@@ -168,17 +167,27 @@ def test_checkpointing_changes_no_loss_and_mixed_precision_little(data):
     assert loss(augment=False) != plain
 
 
-def test_two_processes_match_one(data, monkeypatch):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    launch += ["--local-addr=127.0.0.1", "-m", "pgfsl"]
+def test_workers_change_no_result_and_name_an_unreadable_image(data, keep_last, monkeypatch):
+    settings = BASE | FINETUNE | {"data": data, "epochs": 2}
+    alone, helped = (run("patsiml", **settings, workers=count) for count in (0, 1))
+    assert helped["history"] == alone["history"]
+    torch.testing.assert_close(weights(helped), weights(alone), atol=0, rtol=0)
 
-    def in_two(*words):
-        done = subprocess.run([*launch, *words, "--device=cpu", "--json"], capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
-        return json.loads(done.stdout)
+    def unreadable(self, episodes):
+        raise InputError(f"Cannot read it in a worker: {get_worker_info() is not None}.")
+
+    monkeypatch.setattr(TrainingPictures, "__call__", unreadable)
+    with pytest.raises(InputError, match=r"^Cannot read it in a worker: True. `pgfsl data check`"):
+        run("patsiml", **settings, workers=1)
+
+
+def test_two_processes_match_one(data, monkeypatch):
+    def in_two(*words, **how):
+        return json.loads(in_two_processes(*words, "--json", **how).stdout)
 
     settings = BASE | FINETUNE | {"data": data, "epochs": 2}
-    two, one = in_two("run", "patsiml", *flags(settings)), run("patsiml", **settings)
+    two = in_two("run", "patsiml", *flags(settings), "--workers=1", launcher="accelerate")
+    one = run("patsiml", **settings)
     for row, expected in zip(two["history"][1:], one["history"][1:], strict=True):
         assert row == pytest.approx(expected, rel=1e-3)
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import WORDS, flags, pgfsl, pgfsl_json, refusal, write_classes
+from support import WORDS, flags, in_two_processes, pgfsl, pgfsl_json, refusal, write_classes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pgfsl.data import load_dataset
@@ -113,11 +112,7 @@ def test_micro_batches_add_up_to_the_batch(data, unbroken):
 
 def test_two_processes_match_one(data, unbroken):
     """They hold 4 and 3 images, in two micro-batches and in one, with a loading worker each."""
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    launch += ["--local-addr=127.0.0.1", "-m", "pgfsl"]
-    args = command(data, micro_batch=3, workers=1, device="cpu", out="two")
-    done = subprocess.run([*launch, *args, "--json"], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    done = in_two_processes(*command(data, micro_batch=3, workers=1, out="two"), "--json")
     assert_same(json.loads(done.stdout), unbroken, 2e-5)
 
 
