@@ -21,7 +21,6 @@ from pgfsl.ops.threads import run_on_cores
 
 WAYS, QUERIES, CHANNELS = 5, 75, 384
 CASES = [c for c in product((25, 49, 196), (1, 5), (1, 9, 196)) if c[2] < c[0] * c[1]]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Case:
@@ -50,11 +49,11 @@ class Case:
         each = QUERIES * patches * size * CHANNELS + 2 * step + 2 * size * CHANNELS**2
         self.flops = 2 * count * WAYS * each
 
-    def logits(self, precision: str = "fp32") -> torch.Tensor:
-        return self.method.set_precision(precision)(self.graph)
+    def logits(self) -> torch.Tensor:
+        return self.method(self.graph)
 
-    def peer_logits(self, precision: str = "fp32") -> torch.Tensor:
-        return peers.dense_patsiml(self.method, *self.dense, DTYPES[precision])
+    def peer_logits(self) -> torch.Tensor:
+        return peers.dense_patsiml(self.method, *self.dense)
 
     def gradients(self, logits: Work) -> tuple[torch.Tensor, ...]:
         loss = cross_entropy(logits(), self.graph.y)
@@ -79,7 +78,8 @@ def bf16_ratio(case: Case, run: Callable[[Work], Any]) -> dict[str, float]:
     """Both sides match in bf16, on a processor that multiplies it."""
     if not has_native_bf16():
         return {}
-    sides = partial(case.logits, "bf16"), partial(case.peer_logits, "bf16")
+    case.method.set_precision("bf16")
+    sides = case.logits, case.peer_logits
     assert_close(sides[0](), sides[1](), atol=0.05, rtol=0)
     return {"Ratio, bf16": ratio(*(partial(run, side) for side in sides))}
 

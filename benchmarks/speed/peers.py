@@ -8,14 +8,11 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from torch_geometric.nn import GCNConv
 
 
-def dense_patsiml(
-    method: Any, support: Tensor, query: Tensor, text: Tensor, products: torch.dtype
-) -> Tensor:
+def dense_patsiml(method: Any, support: Tensor, query: Tensor, text: Tensor) -> Tensor:
     """A block per class, one matmul, ``topk``. All episodes are computed at once.
 
     ``support`` is ``[episodes, ways, shots * patches, d]``, ``query`` ``[episodes, images,
-    patches, d]`` and ``text`` ``[episodes, ways, width]``. ``products`` is the dtype of the
-    matching's matmul, as in pgfsl.
+    patches, d]`` and ``text`` ``[episodes, ways, width]``. It matches in the method's precision.
     """
     unit = normalize(support, dim=-1)
     adjacency = 1 + unit @ unit.mT
@@ -23,7 +20,7 @@ def dense_patsiml(
     adjacency, h = root * adjacency * root.mT, support
     for conv in method.convs:
         h = (adjacency @ linear(h, conv.lin.weight)).relu()
-    return _names_and_matching(method, h, query, text, products)
+    return _names_and_matching(method, h, query, text)
 
 
 def gcnconv_patsiml(method: Any, support: Tensor, query: Tensor, text: Tensor) -> Tensor:
@@ -39,15 +36,14 @@ def gcnconv_patsiml(method: Any, support: Tensor, query: Tensor, text: Tensor) -
         stock = GCNConv(h.size(1), h.size(1), add_self_loops=False, bias=False)
         stock.lin.weight = conv.lin.weight
         h = stock(h, edge_index, weight).relu()
-    return _names_and_matching(method, h.view_as(support), query, text, torch.float32)
+    return _names_and_matching(method, h.view_as(support), query, text)
 
 
-def _names_and_matching(
-    method: Any, h: Tensor, query: Tensor, text: Tensor, products: torch.dtype
-) -> Tensor:
+def _names_and_matching(method: Any, h: Tensor, query: Tensor, text: Tensor) -> Tensor:
     mlp, top_l = method.interaction, method.options.top_l
     joined = torch.cat([h, text[:, :, None].expand(-1, -1, h.size(2), -1)], -1)
     h = h + linear(mlp.lin1(joined).sigmoid(), mlp.lin2.weight, mlp.lin2.bias).sigmoid()
+    products = method.matching.products or h.dtype
     rows, columns = (normalize(x, dim=-1).flatten(1, 2).to(products) for x in (query, h))
     cosines = (rows @ columns.mT).view(*query.shape[:3], *h.shape[1:3])
     scores = cosines.topk(top_l, sorted=False).values.sum((2, 4), dtype=h.dtype).flatten(0, 1)

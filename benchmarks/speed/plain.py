@@ -92,7 +92,7 @@ def report(paths: list[Path], labels: np.ndarray, x: np.ndarray, page: Path) -> 
     from sklearn.decomposition import PCA
     from sklearn.manifold import TSNE
 
-    points = PCA(30, random_state=0).fit_transform(x[:1000])
+    points = PCA(min(len(x), 30), random_state=0).fit_transform(x[:1000])
     places = TSNE(perplexity=min(30, len(points) / 4), max_iter=500).fit_transform(points)
     parts = ["<svg>", *(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="1"/>' for x, y in places), "</svg>"]
     for label, path in sorted(zip(labels[:2000], paths, strict=False)):
