@@ -1,5 +1,6 @@
 """Complete subgraphs, held as their membership instead of their edges."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -23,11 +24,10 @@ class Cliques:
         self.index, self.x = index, x
         index = on_host(index)
         counts = torch.bincount(index)
-        order = torch.argsort(counts[index] * len(counts) + index, stable=True)
-        sizes, repeats = counts[counts > 0].unique(return_counts=True)
-        self._shapes = list(zip(repeats.tolist(), sizes.tolist(), strict=True))
-        in_order = bool((order.diff() == 1).all())
-        self._order = None if in_order else upload(order, self.index.device)
+        self._shapes = [(n, size) for size, n in sorted(Counter(counts.tolist()).items()) if size]
+        keys = index if len(self._shapes) == 1 else counts[index] * len(counts) + index
+        ordered, order = keys.sort(stable=True)
+        self._order = None if ordered.equal(keys) else upload(order, self.index.device)
 
     def split(self, value: Tensor) -> list[Tensor]:
         """Groups node values into blocks of equal cliques.

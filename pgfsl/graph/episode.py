@@ -178,10 +178,10 @@ class EpisodeGraph(Data):
     @property
     def patch_types(self) -> tuple[NodeType, NodeType]:
         """The types of the finest support and query tokens: global ones if there are no patches."""
-        num_patches = on_host(self.num_patches)
-        if num_patches.all():
+        num_patches = on_host(self.num_patches).tolist()
+        if all(num_patches):
             return NodeType.SUPPORT_PATCH, NodeType.QUERY_PATCH
-        if num_patches.any():
+        if any(num_patches):
             raise InputError("A batch cannot mix episodes with and without patches.")
         return NodeType.SUPPORT_GLOBAL, NodeType.QUERY_GLOBAL
 
@@ -203,7 +203,7 @@ class EpisodeGraph(Data):
             Booleans, ``[nodes]``.
         """
         mask = self.node_type == node_type
-        if not copies and len(self.class_id) > self.num_ways.sum():
+        if not copies and any(self.left_out.tolist()):
             mask &= ~(self.in_subgraph & self.left_out[self.subgraph_id])
         return mask
 
@@ -219,8 +219,9 @@ class EpisodeGraph(Data):
         return self._rows(self.host.mask(node_type).nonzero().view(-1))
 
     def _rows(self, nodes: Tensor) -> Tensor:
-        if len(nodes) and nodes[-1] - nodes[0] == len(nodes) - 1:  # one run needs no copy
-            return self.x.narrow(0, int(nodes[0]), len(nodes))
+        count = nodes.numel()
+        if count and int(nodes[-1]) - (first := int(nodes[0])) == count - 1:
+            return self.x.narrow(0, first, count)  # one run needs no copy
         return self.x.index_select(0, upload(nodes, self.x.device))
 
     def image_features(self, name: str | None = None, role: Role | None = None) -> Tensor:

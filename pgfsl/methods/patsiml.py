@@ -215,7 +215,7 @@ class PatSiML(Method):
         With contrast edges, each has become its class's weighted mean patch.
         """
         if not self.patch_graph:
-            return self._convolve(graph)[1]
+            return self._convolve(graph, graph.mask(graph.patch_types[0]))[1]
         x = self.embed_patches(graph.tokens(graph.patch_types[0]))
         node_class = graph.node_class[graph.mask(graph.patch_types[0])]
         sums = scatter(self.patch_weights(graph)[:, None] * x, node_class)
@@ -250,9 +250,8 @@ class PatSiML(Method):
         second = episode_cross_entropy(mask_absent(nameless, graph), graph)
         return loss + self.options.visual_loss * second
 
-    def _convolve(self, graph: EpisodeGraph) -> tuple[Tensor, Tensor]:
+    def _convolve(self, graph: EpisodeGraph, is_support: Tensor) -> tuple[Tensor, Tensor]:
         """The support patches before and after the GCN."""
-        is_support = graph.mask(graph.patch_types[0])
         nodes, edges, edge_weight = graph.class_edges(
             is_support, cosine=self.options.adjacency == "cosine"
         )
@@ -267,8 +266,9 @@ class PatSiML(Method):
 
     def _support(self, graph: EpisodeGraph) -> tuple[Tensor | None, Tensor | None, Head | None]:
         """The patches after step 4, the prototypes before it, and their head, if each counts."""
-        node_class = select(graph.node_class, graph.mask(graph.patch_types[0]))
-        x, h = self._convolve(graph)
+        is_support = graph.mask(graph.patch_types[0])
+        node_class = select(graph.node_class, is_support)
+        x, h = self._convolve(graph, is_support)
         patches = (
             None if self.options.match == "prototypes" else self._with_names(h, node_class, graph)
         )

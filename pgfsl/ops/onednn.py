@@ -42,12 +42,12 @@ def _is_supported(weight: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``."""
-    plain = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
     if (
-        plain
+        torch.compiler.is_compiling()
+        or not _is_supported(weight)
+        or torch.is_autocast_enabled("cpu")
         or x.numel() * len(weight) < MIN_FLOPS
         or x.dtype != weight.dtype
-        or not _is_supported(weight)
     ):
         return torch.nn.functional.linear(x, weight, bias)
     if x.dim() == 2:  # not a view, whose change in place would cost copies in the backward pass
