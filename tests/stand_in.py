@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import (
     _DummyBackendModule,
     _setup_privateuseone_for_python_backend,
@@ -83,6 +82,15 @@ class OnDevice(torch.Tensor):
         return f"OnDevice({self.inner})"
 
 
+def _map(function, value):
+    """As torch's ``tree_map``, at a fraction of its cost."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([_map(function, x) for x in value])
+    if isinstance(value, dict):
+        return {key: _map(function, x) for key, x in value.items()}
+    return function(value)
+
+
 def _wait(what):
     frame = sys._getframe()
     while frame.f_back and not frame.f_code.co_filename.startswith(str(PACKAGE)):
@@ -93,7 +101,8 @@ def _wait(what):
 def _check(op, args, kwargs):
     """Refuses what CUDA refuses, and notes where it waits."""
     kind = op.overloadpacket
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    _map((leaves := []).append, (args, kwargs))
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
     if kind in (aten.copy_, aten._to_copy):
         ends = {x.device.type for x in tensors} | {kwargs.get("device", DEVICE).type}
         source, lazy = args[kind is aten.copy_], kwargs.get("non_blocking") or args[2:] == (True,)
@@ -138,9 +147,9 @@ def _compute(op, *args, **kwargs):
             torch.Tensor.data.__set__(same, OnDevice(x))
         return same
 
-    out = op(*tree_map(inward, args), **tree_map(inward, kwargs))
+    out = op(*_map(inward, args), **_map(inward, kwargs))
     to_cpu = kwargs.get("device") == CPU or (op is aten.copy_.default and args[0].is_cpu)
-    return out if to_cpu else tree_map(outward, out)
+    return out if to_cpu else _map(outward, out)
 
 
 class Module(_DummyBackendModule):
@@ -166,7 +175,7 @@ def _autocast(op, dtype, *args, **kwargs):
         return x.to(dtype) if isinstance(x, OnDevice) and x.dtype in FLOATS else x
 
     with torch.autocast(NAME, enabled=False):
-        return op(*tree_map(cast, args), **tree_map(cast, kwargs))
+        return op(*_map(cast, args), **_map(cast, kwargs))
 
 
 def _pin(tensor):

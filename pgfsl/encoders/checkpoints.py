@@ -50,7 +50,7 @@ def save_backbone(backbone: Backbone, path: str | Path) -> None:
         "seen": backbone.seen.to_json(),
     }
     if library == MODULE:
-        header["trial"] = trial_output(float_copy(backbone)).tolist()
+        header["trial"] = trial_output(float_copy(backbone))
     write_tensors(path, backbone.model.state_dict(), header, kind="backbone", version=VERSION)
 
 
@@ -102,7 +102,7 @@ def load_checkpoint(
 
 def check_trial(backbone: Backbone, stored: list[list[float]], name: str) -> None:
     """Refuses a module whose `trial_output` is not the one that was stored for ``name``."""
-    then, now = torch.tensor(stored), trial_output(backbone)
+    then, now = torch.tensor(stored), torch.tensor(trial_output(backbone))
     if then.shape != now.shape or (then - now).norm() > TRIAL_TOLERANCE * then.norm():
         raise InputError(
             f"With the saved weights, this module gives other features than {name} "
@@ -110,11 +110,11 @@ def check_trial(backbone: Backbone, stored: list[list[float]], name: str) -> Non
         )
 
 
-def trial_output(backbone: Backbone) -> Tensor:
+def trial_output(backbone: Backbone) -> list[list[float]]:
     """Part of the global tokens of two fixed images. It stands for the code that no file holds."""
     with backbone.trying(), seeded(0):
         pooled = backbone(trial_pixels(backbone.preprocess.size))[0].float()
-    return pooled[:, :: max(1, pooled.size(1) // 64)]
+    return pooled[:, :: max(1, pooled.size(1) // 64)].tolist()
 
 
 def _own_header(source: str | Path | bytes) -> dict[str, Any] | None:

@@ -7,7 +7,6 @@ of any number and in any order.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,22 +15,18 @@ from torch.nn.functional import normalize
 
 from pgfsl.graph import CompleteEdges, EdgeType, EpisodeGraph, node_labels
 from pgfsl.methods import Method, register_method
-from pgfsl.methods.options import HIDDEN_HELP, MethodOptions, Settings
+from pgfsl.methods.options import HIDDEN_HELP, SmallNetworkOptions
 from pgfsl.nn import DenseEpisodes, Gain, PairScore, by_episode
 from pgfsl.options import option
 
 
 @dataclass(frozen=True)
-class EGNNOptions(MethodOptions):
+class EGNNOptions(SmallNetworkOptions):
     """A graph network whose edges say if two images share a class (Kim et al. 2019)."""
 
     depth: int = option(3, "Layers.", minimum=1, maximum=32)
     hidden_channels: int = option(16, HIDDEN_HELP, minimum=1, maximum=4096)
     temperature: float = option(10.0, "The edge network's first factor on cosines.", minimum=0)
-
-    @classmethod
-    def defaults(cls, given: Settings) -> dict[str, Any]:
-        return {"lr": 1e-3}
 
 
 class EdgeLabelling(torch.nn.Module):

@@ -7,7 +7,6 @@ paper has a graph for each. The adjacency is a `PairScore`, and there is no batc
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,23 +15,19 @@ from torch.nn.functional import leaky_relu, normalize
 
 from pgfsl.graph import CompleteEdges, EdgeType, EpisodeGraph
 from pgfsl.methods import Method, register_method
-from pgfsl.methods.options import HIDDEN_HELP, MethodOptions, Settings
+from pgfsl.methods.options import HIDDEN_HELP, SmallNetworkOptions
 from pgfsl.nn import DenseEpisodes, Gain, PairScore
 from pgfsl.nn.scores import ABSENT
 from pgfsl.options import option
 
 
 @dataclass(frozen=True)
-class GNNOptions(MethodOptions):
+class GNNOptions(SmallNetworkOptions):
     """A graph network that learns its adjacency in each layer (Garcia and Bruna 2018)."""
 
     depth: int = option(3, "Layers.", minimum=1, maximum=32)
     hidden_channels: int = option(16, HIDDEN_HELP, minimum=1, maximum=4096)
     temperature: float = option(15.0, "The adjacency's first factor on cosines.", minimum=0)
-
-    @classmethod
-    def defaults(cls, given: Settings) -> dict[str, Any]:
-        return {"lr": 1e-3}
 
 
 @register_method("gnn", GNNOptions)

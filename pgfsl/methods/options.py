@@ -118,6 +118,15 @@ class MethodOptions(Options):
 
 
 @dataclass(frozen=True)
+class SmallNetworkOptions(MethodOptions):
+    """The options of a method whose few weights need a higher learning rate than a run's."""
+
+    @classmethod
+    def defaults(cls, given: Settings) -> dict[str, Any]:
+        return {"lr": 1e-3}
+
+
+@dataclass(frozen=True)
 class ClipOptions(MethodOptions):
     """The options of a method that reads a frozen CLIP model and its embeddings of the names."""
 

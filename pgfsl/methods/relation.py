@@ -5,7 +5,6 @@ has a CNN on their feature maps. The logits are the relation scores before their
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,20 +13,16 @@ from torch.nn.functional import normalize
 from pgfsl.graph import EpisodeGraph
 from pgfsl.methods import Head, Method, register_method
 from pgfsl.methods.heads import Sets
-from pgfsl.methods.options import GLOBAL, HIDDEN_HELP, MethodOptions, Settings
+from pgfsl.methods.options import GLOBAL, HIDDEN_HELP, SmallNetworkOptions
 from pgfsl.nn import DenseEpisodes, PairScore, by_episode
 from pgfsl.options import option
 
 
 @dataclass(frozen=True)
-class RelationOptions(MethodOptions):
+class RelationOptions(SmallNetworkOptions):
     """A learned comparison of a query with each class's mean (Sung et al. 2018)."""
 
     hidden_channels: int = option(32, HIDDEN_HELP, minimum=1, maximum=4096)
-
-    @classmethod
-    def defaults(cls, given: Settings) -> dict[str, Any]:
-        return {"lr": 1e-3}
 
 
 class RelationHead(Head):

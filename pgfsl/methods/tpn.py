@@ -6,7 +6,6 @@ factor, and the loss is on the queries alone. The paper's alpha is 0.99 and its 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,23 +13,19 @@ from torch.nn import Linear, ReLU, Sequential
 
 from pgfsl.graph import EdgeType, EpisodeGraph
 from pgfsl.methods import Method, register_method
-from pgfsl.methods.options import ALPHA_HELP, NEIGHBOURS_HELP, MethodOptions, Settings
+from pgfsl.methods.options import ALPHA_HELP, NEIGHBOURS_HELP, SmallNetworkOptions
 from pgfsl.nn import DenseEpisodes, Diffusion, Gain
 from pgfsl.nn.similarity import similarity
 from pgfsl.options import option
 
 
 @dataclass(frozen=True)
-class TPNOptions(MethodOptions):
+class TPNOptions(SmallNetworkOptions):
     """Label propagation with a learned length scale for each image (Liu et al. 2019)."""
 
     neighbours: int = option(10, NEIGHBOURS_HELP, minimum=1)
     alpha: float = option(0.9, ALPHA_HELP, minimum=0, maximum=0.999)
     length_scale: float = option(0.5, "Every image's length scale before training.", minimum=0.1)
-
-    @classmethod
-    def defaults(cls, given: Settings) -> dict[str, Any]:
-        return {"lr": 1e-3}
 
 
 @register_method("tpn", TPNOptions)

@@ -16,6 +16,8 @@ _HOST_COPIES = WeakIdKeyDictionary()  # device tensor: (its host copy, the versi
 
 def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
     """Equals ``tensor.to(device)``. It goes through pinned memory, and does not wait."""
+    if tensor.device == device:
+        return tensor
     device = torch.device(device)
     if not tensor.is_cpu or device.type in ("cpu", "mps"):  # Apple's GPUs share the host's memory
         return tensor.to(device)

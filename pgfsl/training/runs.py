@@ -241,7 +241,7 @@ def save_model(
         "seen": seen.to_json(),
         "selected": sorted(selected.classes),
         "weights": weights,
-        "trial": frozen and trial_output(load_backbone(*frozen)).tolist(),
+        "trial": frozen and trial_output(load_backbone(*frozen)),
     }
     write_tensors(folder / MODEL, method.state_dict(), header, kind="model", version=2)
 

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, Dataset
 from pgfsl.devices import pick_workers
 from pgfsl.errors import InputError
 
-Key, Item = TypeVar("Key"), TypeVar("Item")
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
 class ReadAhead(Generic[Key, Item]):

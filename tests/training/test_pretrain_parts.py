@@ -1,6 +1,7 @@
 """The parts of iBOT, against its equations and lightly's losses."""
 
 import math
+import pickle
 import random
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lightly.loss import DINOLoss, IBOTPatchLoss
+from lightly.transforms.utils import IMAGENET_NORMALIZE
+from torchvision.transforms.v2 import Normalize
 
 from pgfsl.data import image_set
 from pgfsl.encoders import load_backbone, save_backbone
@@ -148,12 +151,21 @@ def test_the_papers_views_and_masks():
 
 def test_views_depend_on_the_image_and_epoch_alone():
     _, views, _ = parts(**VIT, drop_path=0.1)
-    pair, alone, later = views[1, [3, 1]], views[1, [1]], views[2, [1]]
+    spawned = pickle.loads(pickle.dumps(views.__getitem__))  # as a worker gets it
+    pair, alone, later = views[1, [3, 1]], spawned((1, [1])), views[2, [1]]
     for view in range(4):
         assert torch.equal(pair.pixels[view][1:], alone.pixels[view])
         assert not torch.equal(later.pixels[view], alone.pixels[view])
     assert torch.equal(pair.masks[:, 1:], alone.masks)
     assert torch.equal(pair.noise[:, 1:], alone.noise)
+
+
+def test_views_are_bytes_until_they_are_normalised_on_the_device():
+    _, views, _ = parts(**VIT)
+    batch = views[1, [0, 1]]
+    for raw, view in zip(batch.pixels, views.on_device(batch, "cpu").pixels, strict=True):
+        assert raw.dtype == torch.uint8
+        torch.testing.assert_close(view, Normalize(**IMAGENET_NORMALIZE)(raw / 255))
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class Recipe(Options):
         0.5, "Strength of jitter, greying and solarising; 1 is iBOT's.", minimum=0, maximum=2
     )
     precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "bf16 is mixed precision; auto picks it on processors that have it natively."
+        "auto", "bf16 is mixed precision; auto picks it on devices that have it natively."
     )
     seed: int = option(0, "Draws the weights, batches and views.", minimum=0, maximum=MAX_SEED)
 
