@@ -1,9 +1,8 @@
 """From features and a list of episodes to PyG batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import repeat
 from typing import Protocol
 
 import numpy as np
@@ -96,7 +95,7 @@ class Features:
             sets[GLOBAL] = torch.segment_reduce(sets[PATCHES], "mean", lengths=lengths, unsafe=True)
         return sets
 
-    def ahead(self, parts: Sequence[Episodes]) -> Iterator["Features"]:
+    def ahead(self, parts: Iterable[Episodes]) -> Iterator["Features"]:
         """Says which episodes come next, so that features which have images to decode can start.
 
         Args:
@@ -105,7 +104,7 @@ class Features:
         Returns:
             For each part, the features to build its graph from.
         """
-        return repeat(self, len(parts))
+        return (self for _ in parts)
 
     def batch_size(self, episodes: Episodes, device: torch.device | str = "cpu") -> int:
         """Returns how many episodes to take at once when nothing else decides it.

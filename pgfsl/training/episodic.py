@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,12 +62,10 @@ class Episodic(Objective):
 
     def batches(self, epoch: int) -> Iterator[Update]:
         drawn, size = self.episodes(epoch), self.recipe.batch_episodes
-        batches = [drawn[start : start + size] for start in range(0, len(drawn), size)]
-        planned = [self._parts(batch) for batch in batches]
-        in_turn = list(chain.from_iterable(planned))
-        ready = zip(in_turn, self.features.ahead(in_turn), strict=True)
-        for batch, parts in zip(batches, planned, strict=True):
-            yield Update(len(batch), islice(ready, len(parts)))
+        batches = (drawn[start : start + size] for start in range(0, len(drawn), size))
+        planned, announced = tee((len(batch), self._parts(batch)) for batch in batches)
+        features = self.features.ahead(part for _, parts in announced for part in parts)
+        return (Update(count, zip(parts, features, strict=False)) for count, parts in planned)
 
     def _parts(self, batch: Episodes) -> list[Episodes]:
         """This process's share of a batch, as many episodes at once as memory allows."""

@@ -1,6 +1,6 @@
 """Features that run through an image backbone which is being trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -124,7 +124,7 @@ class _LiveFeatures(Features):
     read_ahead: ReadAhead[Episodes, Tensor]
     pixels: Tensor | None = None  # of the part that `ahead` gave these features for
 
-    def ahead(self, parts: Sequence[Episodes]) -> Iterator[Features]:
+    def ahead(self, parts: Iterable[Episodes]) -> Iterator[Features]:
         return (replace(self, pixels=pixels) for pixels in self.read_ahead(parts))
 
     def take(self, episodes: Episodes, device: Any) -> dict[str, Tensor]:
