@@ -58,7 +58,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         clip: The default method's second encoder, or ``"none"``.
         names: Whether the default method reads the class names.
         transductive: If True, the images of one call are classified together, on their graph.
-        precision: Of the encoders: ``"auto"``, ``"int8"``, ``"float"``, ``"bf16"`` or ``"fp32"``.
+        precision: Of the encoders: ``"auto"``, ``"int8"``, ``"bf16"`` or ``"fp32"``.
         device: By default the GPU, if there is one.
         method: Any method that needs no training classes, such as ``"protonet"``.
         options: That method's options, such as ``{"metric": "l2"}``.

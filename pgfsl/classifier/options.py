@@ -34,9 +34,7 @@ class Parameters(Options):
     clip: str = _as_in(_DEFAULT, "clip")
     names: bool = _as_in(_DEFAULT, "names")
     transductive: bool = option(False, "Classify all the images together, on their graph.")
-    precision: Literal["auto", "int8", "float", "bf16", "fp32"] = _as_in(
-        EncoderOptions, "precision"
-    )
+    precision: Literal["auto", "int8", "bf16", "fp32"] = _as_in(EncoderOptions, "precision")
     device: str | None = _as_in(Runtime, "device")
 
     def __post_init__(self) -> None:

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.functional import adaptive_avg_pool2d
 
 from pgfsl.data.images import Images
 from pgfsl.devices import autocast, pick_device, pick_precision, pick_workers
@@ -16,13 +18,15 @@ from pgfsl.encoders.backbone import Backbone, trial_pixels
 from pgfsl.encoders.pictures import Block, read_pictures
 from pgfsl.encoders.quantized import MEASURED, Quantized, has_int8
 from pgfsl.errors import InputError
-from pgfsl.methods.options import GLOBAL, LAYERS, PATCHES
+from pgfsl.methods.options import GLOBAL, GRID, LAYERS, PATCHES
 from pgfsl.ops.onednn import is_x86
 from pgfsl.ops.threads import run_on_cores
 from pgfsl.ops.transfers import download
 
 PIPELINE = 2  # part of every cache key: raise it when decoding or encoding changes any feature
-DTYPES: dict[str, type] = {GLOBAL: np.float32, PATCHES: np.float16, LAYERS: np.float32}
+DTYPES: dict[str, type] = {GLOBAL: np.float32, LAYERS: np.float32}
+DTYPES |= {PATCHES: np.float16, GRID: np.float16}
+GRID_SIDE = 6  # as good as 16 on validation mosaics, in a seventh of the room
 MAX_BATCH_SIZE = 32
 BATCH_FLOATS = 200_000  # of a batch's tokens on a CPU, so that they stay in one core's cache
 GPU_BATCH_SIZE, GPU_BATCH_PIXELS = 256, 128 * 224**2
@@ -51,9 +55,9 @@ class Encoder:
         backbone: From :func:`load_backbone`. The encoder takes it over: it is frozen and moved to
             the device, and in bf16 its matrices are rounded.
         precision: ``"fp32"``, ``"bf16"``, or ``"int8"`` for a plain vision transformer on a CPU.
-            ``"auto"`` is int8 for the default backbones on x86, and otherwise ``"float"``, which is
-            bf16 on devices that have it.
+            ``"auto"`` is bf16 on devices that have it, and otherwise fp32.
         device: By default the GPU if there is one.
+        prefer_int8: Whether ``"auto"`` is int8 on x86, for weights on which that was measured.
 
     Attributes:
         weights_key: A hash of the weights as they were given, for a run to record.
@@ -70,25 +74,26 @@ class Encoder:
         *,
         precision: str = "auto",
         device: str | torch.device | None = None,
+        prefer_int8: bool = False,
     ) -> None:
         self.device = pick_device(device)
         self.weights_key = keys.weights_key(backbone)
-        self.precision = self._pick_precision(precision, backbone)
+        self.precision = self._pick_precision(precision, backbone, prefer_int8)
         self.backbone = backbone.eval().requires_grad_(False).to(self.device)
         self._is_custom = bool(keys.custom_code(backbone))
         if self.precision == "bf16" and not self._is_custom:
             round_to_bf16(backbone)
         self._last_key = ""
 
-    def _pick_precision(self, precision: str, backbone: Backbone) -> str:
+    def _pick_precision(self, precision: str, backbone: Backbone, prefer_int8: bool) -> str:
         on_cpu = self.device.type == "cpu"
         if precision == "int8" and not (on_cpu and has_int8(backbone)):
             raise InputError(
                 f"int8 is for plain vision transformers on a CPU, not {backbone.name} on "
                 f"{self.device}. Leave out --precision."
             )
-        suits = precision == "auto" and on_cpu and is_x86() and self.weights_key in MEASURED
-        if precision == "int8" or (suits and has_int8(backbone)):
+        suits = prefer_int8 and on_cpu and is_x86() and self.weights_key in MEASURED
+        if precision == "int8" or (precision == "auto" and suits and has_int8(backbone)):
             return "int8"
         return pick_precision(precision, self.device)
 
@@ -100,7 +105,11 @@ class Encoder:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape, for one image, of each kind of token that the backbone has."""
         with autocast(self.precision, self.device):
-            return self.backbone.shapes()
+            shapes = self.backbone.shapes()
+        count, channels = shapes.get(PATCHES, (0, 0))
+        if count and (side := isqrt(count)) ** 2 == count:
+            shapes[GRID] = min(side, GRID_SIDE) ** 2, channels
+        return shapes
 
     @property
     def token_shape(self) -> tuple[int, int]:
@@ -164,7 +173,7 @@ class Encoder:
 
         Args:
             pictures: What ``backbone.preprocess`` gave for each image.
-            kinds: Some of ``"global"``, ``"patches"`` and ``"layers"``.
+            kinds: Some of ``"global"``, ``"patches"``, ``"grid"`` and ``"layers"``.
 
         Returns:
             For each kind, an array with a row per picture.
@@ -186,6 +195,8 @@ class Encoder:
             pixels = backbone.preprocess.normalize(batch, self.device)
             with autocast(self.precision, self.device):
                 tokens = backbone.tokens(pixels, layers=LAYERS in kinds)
+            if GRID in kinds:
+                tokens[GRID] = as_grid(tokens[PATCHES])
             stored = {kind: _as_stored(tokens[kind][:count], kind) for kind in kinds}
             return stored | {"finite": tokens[GLOBAL].isfinite().all()[None]}
 
@@ -246,6 +257,13 @@ def round_to_bf16(backbone: Backbone) -> None:
             module.bfloat16()
         elif (weight := getattr(module, "in_proj_weight", None)) is not None:
             weight.data = weight.bfloat16()
+
+
+def as_grid(patches: torch.Tensor) -> torch.Tensor:
+    """Averages a square of patches ``[images, patches, d]`` down to ``GRID_SIDE`` a side."""
+    side = isqrt(patches.size(1))
+    maps = patches.float().mT.unflatten(2, (side, side))
+    return adaptive_avg_pool2d(maps, min(side, GRID_SIDE)).flatten(2).mT
 
 
 def _as_stored(tokens: torch.Tensor, kind: str) -> torch.Tensor:

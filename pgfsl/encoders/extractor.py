@@ -27,7 +27,7 @@ from pgfsl.encoders.preprocess import VERSION_1
 from pgfsl.encoders.seen import Seen
 from pgfsl.encoders.text import encode_names
 from pgfsl.errors import InputError
-from pgfsl.methods.options import CONCEPTS, GLOBAL, LAYERS, OWN_TEXT, PATCHES, Needs
+from pgfsl.methods.options import CONCEPTS, GLOBAL, GRID, LAYERS, OWN_TEXT, PATCHES, Needs
 
 if TYPE_CHECKING:
     from pgfsl.data.loader import Features, Rows
@@ -58,7 +58,7 @@ class Extractor:
         needs: From the method's options, ``options.needs()``.
         backbone: Anything that :func:`load_backbone` takes. A module is copied, and left as it is.
         image_size: The input size in pixels, if not the backbone's own.
-        precision: As for :class:`Encoder`.
+        precision: As for :class:`Encoder`, with ``needs.int8`` as ``prefer_int8``.
         device: By default the GPU if there is one.
         seed: Draws the main backbone's weights, if they are random.
         preprocess: Overrides the main backbone's preprocessing, as in :func:`load_backbone`.
@@ -93,8 +93,8 @@ class Extractor:
     ) -> None:
         self.needs, self.device = needs, pick_device(device)
         self.precision = pick_precision(precision, self.device)  # of whatever torch computes
-        is_old = precision == "auto" and preprocess == VERSION_1  # which had no int8
-        self._frozen_precision = "float" if is_old else precision
+        self._encoding: dict[str, Any] = {"precision": precision, "device": self.device}
+        self._encoding["prefer_int8"] = needs.int8 and preprocess != VERSION_1  # which had none
         self._concepts, self._sets, self._keep_loaded = concepts, sets, keep_loaded
         self._others = needs.backbones if backbones is None else backbones
         self._other_settings: dict[str, Any] = (
@@ -347,8 +347,7 @@ class Extractor:
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
         constant = isinstance(source, bytes) or (isinstance(source, str) and is_published(source))
         load = _shared_encoder if self._keep_loaded and constant else _new_encoder
-        precision, crop = self._frozen_precision, self.needs.crop
-        return load(source, size, precision, self.device, crop=crop, **settings)
+        return load(source, size, **self._encoding, crop=self.needs.crop, **settings)
 
     def plan(self) -> Plan:
         """Returns the kind of token that each set holds, by encoder."""
@@ -357,6 +356,8 @@ class Extractor:
             kinds = {name: GLOBAL}
             if name == GLOBAL and self.needs.patches:
                 kinds[PATCHES] = PATCHES
+            elif name == GLOBAL and self.needs.grid and GRID in encoder.shapes:
+                kinds[PATCHES] = GRID
             if self.needs.layers and LAYERS in encoder.shapes:
                 kinds[LAYERS if name == GLOBAL else f"{name}_{LAYERS}"] = LAYERS
             for key, kind in kinds.items():
@@ -384,9 +385,15 @@ def _in_memory(sets: Mapping[str, "Rows"]) -> dict[str, Tensor]:
 
 
 def _new_encoder(
-    source: Source, size: int | None, precision: str, device: torch.device, **settings: Any
+    source: Source,
+    size: int | None,
+    precision: str,
+    device: torch.device,
+    prefer_int8: bool,
+    **settings: Any,
 ) -> Encoder:
-    return Encoder(load_backbone(source, size, **settings), precision=precision, device=device)
+    backbone = load_backbone(source, size, **settings)
+    return Encoder(backbone, precision=precision, device=device, prefer_int8=prefer_int8)
 
 
 _shared_encoder = lru_cache(maxsize=2)(_new_encoder)  # a backbone and a CLIP model

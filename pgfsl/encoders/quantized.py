@@ -14,10 +14,9 @@ from pgfsl.encoders.keys import custom_code
 from pgfsl.ops.int8 import MIXED, BlockWeights, Int8Block, patch_projection
 from pgfsl.ops.threads import run_on_cores
 
-# The weights for which int8 is the default, by `keys.weights_key`. docs/speed.md has its effect.
+# The weights on which int8 has been measured, by `keys.weights_key`. See docs/speed.md.
 MEASURED = {
     "f34fc5720ab111441af1bb2d028e5d1b": "vit_small_patch14_dinov2.lvd142m",
-    "7d0805df7c408626b9f55e6797ab578d": "vit_small_patch16_224.dino",
     "2d887d54b3df3c81a806c2929cd18315": "ViT-B-32-quickgelu:openai",
 }
 CLASS_TOKEN, OTHER_TOKENS = slice(1), slice(1, None)
@@ -32,7 +31,7 @@ def has_int8(backbone: Backbone) -> bool:
     if type(backbone.model).__name__ != "VisionTransformer" or custom_code(backbone):
         return False
     stem, blocks, _ = _parts(backbone.model)
-    return type(stem) is torch.nn.Conv2d and all(map(_weights, blocks))
+    return type(stem) is torch.nn.Conv2d and len(blocks) > 1 and all(map(_weights, blocks))
 
 
 class Quantized:
@@ -41,12 +40,15 @@ class Quantized:
     def __init__(self, backbone: Backbone) -> None:
         stem, blocks, pools_class_token = _parts(backbone.model)
 
-        weights = list(filter(None, map(_weights, blocks)))
-        *early, last = run_on_cores(lambda block: Int8Block(block), weights)
-        project = patch_projection(stem)
+        # DINOv2's first block tells blank patches apart by their faint positions, which rounding
+        # would drown. Left in float32, it cuts the error on line drawings thirtyfold.
+        weights = list(filter(None, map(_weights, blocks[1:])))
+        *middle, last = run_on_cores(lambda block: Int8Block(block), weights)
+        early = [patch_projection(stem), lambda x: blocks[0](torch.from_numpy(x)).numpy(), *middle]
 
         def updating(*parts: slice) -> Backbone:
-            new = map(_ImageByImage, [project, *early, partial(last, parts=parts)])
+            layers: list[Any] = [*early, partial(last, parts=parts)]
+            new = map(_ImageByImage, layers)
             memo: Any = {id(x): x for x in (*backbone.parameters(), backbone.seen)}
             return deepcopy(backbone, memo | dict(zip(map(id, [stem, *blocks]), new, strict=True)))
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pgfsl import __version__
 from pgfsl.classifier.model import Model, model_of
+from pgfsl.encoders.encoder import as_grid
 from pgfsl.errors import InputError
 from pgfsl.export import format
 from pgfsl.export.resizing import resize
@@ -21,7 +22,7 @@ from pgfsl.export.running import ExportedClassifier
 from pgfsl.files import atomic
 from pgfsl.lazy import import_extra
 from pgfsl.methods.episode_head import EpisodeHead
-from pgfsl.methods.options import CONCEPTS, LAYERS
+from pgfsl.methods.options import CONCEPTS, GRID, LAYERS, PATCHES
 
 MAX_BYTES = 2_100_000_000  # protobuf's limit on a file is 2 GiB
 TOLERANCE = 1e-2  # between torch's outputs and the model's; a pixel may round the other way
@@ -44,6 +45,8 @@ class Whole(torch.nn.Module):
             preprocess = encoder.backbone.preprocess
             pixels = preprocess.standardize(resize(images, preprocess))
             tokens = encoder.backbone.tokens(pixels, layers=LAYERS in kinds.values())
+            if GRID in kinds.values():
+                tokens[GRID] = as_grid(tokens[PATCHES])
             sets |= {name: tokens[kind] for name, kind in kinds.items()}
         if self.concept_filter is not None:
             sets[CONCEPTS] = sets[str(pipeline.needs.concepts)] @ self.concept_filter

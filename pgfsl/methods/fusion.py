@@ -69,6 +69,7 @@ class FusionOptions(MethodOptions):
             backbones={CLIP: (self.clip, None)},
             concepts=CLIP,
             crop=False,
+            int8=True,
             layers=layers,
         )
 

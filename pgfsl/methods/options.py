@@ -11,6 +11,7 @@ OWN_TEXT = "backbone"  # as ``Needs.text``: the text tower that belongs to a CLI
 # Names of feature sets.
 GLOBAL = "global"  # the backbone's global tokens
 PATCHES = "patches"  # its patch tokens
+GRID = "grid"  # those averaged down to a few, which then stand in for them
 LAYERS = "layers"  # its middle layers; those of a further backbone are ``<name>_layers``
 CONCEPTS = "concepts"  # what ``Needs.concepts`` asks for
 CLIP = "clip"  # the tokens of a further backbone, in the space of the class names
@@ -48,6 +49,8 @@ class Needs:
         crop: Whether pictures are cropped as the backbone's own preprocessing does, or squashed.
         layers: The mean patch after each quarter of every transformer backbone's depth, as
             ``x_layers`` and ``x_<name>_layers``, each ``[images, 4, width]``.
+        grid: The patch tokens averaged down to 6 x 6, if the backbone has a square of them.
+        int8: Whether its accuracy holds with backbones in int8, so that ``auto`` may choose that.
     """
 
     patches: bool = False
@@ -58,6 +61,8 @@ class Needs:
     concepts: str | None = None
     crop: bool = True
     layers: bool = False
+    grid: bool = False
+    int8: bool = False
 
 
 @dataclass(frozen=True)

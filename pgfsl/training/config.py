@@ -37,10 +37,10 @@ class EncoderOptions(Options):
         None,
         "Replaces the backbone's own: 'imagenet', or 'mean=0.5 std=0.5 crop_pct=1'.",
     )
-    precision: Literal["auto", "int8", "float", "bf16", "fp32"] = option(
+    precision: Literal["auto", "int8", "bf16", "fp32"] = option(
         "auto",
-        "Of the backbone and patch matching. float is bf16 on devices that have it, and else fp32. "
-        "auto is float, but int8 for the default backbones on x86.",
+        "Of the backbone and patch matching. auto is bf16 on devices that have it, and int8 for "
+        "fusion's encoders on x86.",
     )
 
 

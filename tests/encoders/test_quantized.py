@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image, ImageDraw
 from torch.nn.functional import cosine_similarity
 
 from pgfsl.data import as_images, load_dataset
@@ -64,18 +65,22 @@ def test_int8_is_refused_for_other_layers(name):
         Encoder(load_backbone(name, 32), precision="int8", device="cpu")
 
 
-def test_unmeasured_weights_and_version_1_files_stay_in_floats():
-    assert Encoder(load_backbone("test_vit:random", 32)).precision != "int8"
-    assert Extractor(Needs(), DINOV2_S, 28, preprocess=VERSION_1).encoder.precision != "int8"
+def test_other_weights_other_methods_and_version_1_files_stay_in_floats():
+    assert Extractor(Needs(int8=True), "test_vit:random", 32).encoder.precision != "int8"
+    assert Extractor(Needs(), DINOV2_S, 28).encoder.precision != "int8"
+    old = Extractor(Needs(int8=True), DINOV2_S, 28, preprocess=VERSION_1)
+    assert old.encoder.precision != "int8"
 
 
 @pytest.mark.skipif(not is_x86(), reason="int8 is the default on x86")
 @pytest.mark.parametrize("name", MEASURED.values())
 def test_the_default_backbones_run_in_int8_and_stay_near_float32(name):
-    backbone, data = load_backbone(name, 224), load_dataset("synthetic", max_per_class=1).test
-    images = as_images([data.images.load(i) for i in range(2)])
-    default, exact = (Encoder(backbone, precision=p, device="cpu") for p in ("auto", "fp32"))
+    drawing = Image.new("RGB", (105, 105), "white")  # blank patches are the hardest
+    ImageDraw.Draw(drawing).line([(30, 20), (50, 80), (70, 30), (35, 50)], "black", 2)
+    images = as_images([drawing, load_dataset("synthetic", max_per_class=1).test.images.load(0)])
+    backbone, settings = load_backbone(name, 224), {"device": "cpu", "prefer_int8": True}
+    default, exact = (Encoder(backbone, precision=p, **settings) for p in ("auto", "fp32"))
     a, b = (torch.from_numpy(next(e.encode(images)).pooled) for e in (default, exact))
     assert default.precision == "int8"
     assert default.key != exact.key
-    assert cosine_similarity(a, b).min() > 0.99
+    assert cosine_similarity(a, b).min() > 0.995
