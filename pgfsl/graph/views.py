@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
-from pgfsl.ops.neighbours import nearest_neighbours
+from pgfsl.ops.neighbours import nearest_in_gram, nearest_neighbours
 
 MUTUAL = 4.0  # extra weight on the part of a link that both ends agree on
 
 
-def view_edges(views: Sequence[Tensor], k: int) -> tuple[Tensor, Tensor, Tensor]:
+def view_edges(
+    views: Sequence[Tensor], k: int, cosines: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Links one episode's items both ways with their ``k`` nearest, once in every view.
 
     An item weighs a neighbour by how far its cosine exceeds that of the first item left out. So
@@ -20,13 +22,17 @@ def view_edges(views: Sequence[Tensor], k: int) -> tuple[Tensor, Tensor, Tensor]
     Args:
         views: Unit vectors, each ``[items, any width]``.
         k: Neighbours that each item chooses in each view.
+        cosines: Of all pairs, ``[views, items, items]``, if they are at hand.
 
     Returns:
         ``edge_index`` ``[2, edges]`` sorted by target and view, each edge's view, and its weight.
     """
     count, chosen = len(views[0]), min(k + 1, len(views[0]) - 1)
-    found = [nearest_neighbours(x[None], chosen) for x in views]
-    cosine, source = (torch.cat(part) for part in zip(*found, strict=True))  # [views, items, k]
+    if cosines is None:
+        found = [nearest_neighbours(x[None], chosen) for x in views]
+        cosine, source = (torch.cat(part) for part in zip(*found, strict=True))
+    else:
+        cosine, source = nearest_in_gram(cosines, chosen)  # [views, items, k]
     weight = cosine - cosine[..., -1:]
     weight = (weight / (weight.mean(-1, keepdim=True) + 1e-3)).flatten().repeat(2)
     view, target = (torch.arange(n, device=source.device) for n in source.shape[:2])

@@ -28,6 +28,7 @@ from pgfsl.methods.options import (
 from pgfsl.methods.pile import Learned, Pile, Voting, piles
 from pgfsl.methods.pile_head import pile_head
 from pgfsl.nn import by_episode
+from pgfsl.ops.neighbours import gram
 from pgfsl.options import option
 
 PROMPTS = (
@@ -259,8 +260,8 @@ def ridge(x: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> Tensor
     images, channels = x.shape[-2:]
     penalties = penalty * torch.eye(min(images, channels)).to(x)
     if images < channels:
-        return x.mT @ torch.linalg.solve(x @ x.mT + penalties, targets)
-    return torch.linalg.solve(x.mT @ x + penalties, x.mT @ targets)
+        return x.mT @ torch.linalg.solve(gram(x) + penalties, targets)
+    return torch.linalg.solve(gram(x.mT) + penalties, x.mT @ targets)
 
 
 def _trust(zero_shot: Tensor, labels: Tensor, present: Tensor) -> Tensor:

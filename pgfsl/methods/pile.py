@@ -14,9 +14,8 @@ from pgfsl.graph.neighbours import nearest_edges
 from pgfsl.graph.views import view_edges
 from pgfsl.methods.feature_sets import sets_of
 from pgfsl.methods.heads import Sets, embed
-from pgfsl.methods.pile_views import NEIGHBOURS, pile_views
+from pgfsl.methods.pile_views import NEIGHBOURS, Edges, pile_graphs, pile_views
 from pgfsl.nn import NeighbourVoting
-from pgfsl.nn.evidence import ViewGraphs
 from pgfsl.nn.pile_network import PileNetwork
 from pgfsl.nn.transport import equal_shares
 from pgfsl.tensor_files import read_tensors
@@ -25,7 +24,6 @@ SHIPPED = Path(__file__).with_name("pilenet.safetensors")
 KIND, VERSION = "pile network", 1
 BALANCE_STEPS = 20
 FULL_PILE = 75  # images from which the correction counts in full; among fewer it overreaches
-Edges = tuple[Tensor, Tensor, Tensor]  # ``edge_index`` between images, their views and weights
 
 
 @dataclass(frozen=True)
@@ -96,9 +94,8 @@ class Learned(torch.nn.Module):
     def forward(self, pile: Pile, logits: Tensor, balanced: bool = False) -> tuple[Tensor, Tensor]:
         """Returns each image's new logits, and how far it seems to be of any class at all."""
         dtype = self.network.out.weight.dtype
-        views, kinds = pile_views({name: x.to(dtype) for name, x in pile.sets.items()})
-        edge_index, view, weight = pile.edges or view_edges(views, NEIGHBOURS)
-        graphs = ViewGraphs(views, edge_index, view, weight.to(dtype))
+        sets = {name: x.to(dtype) for name, x in pile.sets.items()}
+        graphs, kinds = pile_graphs(sets, pile.edges)
         adjust = pile.balance if balanced else None
         rounds, voice = self.network(logits.to(dtype), pile.labels.to(dtype), graphs, kinds, adjust)
         others = max(int((pile.role != Role.SUPPORT).sum()) - 1, 0)

@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from pgfsl.methods.heads import LinearHead, Sets, views
 from pgfsl.methods.options import LAYERS
 from pgfsl.methods.pile_views import DEPTHS
+from pgfsl.ops.neighbours import gram
 
 RIDGE = 0.5  # on features of unit variance
 PRIOR = 2.0  # images' worth of belief that the support's own head is right as it is
@@ -81,10 +82,10 @@ def _ridge(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the weights, and each row's prediction when it is left out."""
     penalty = RIDGE * torch.eye(min(x.shape)).to(x)
     if len(x) < x.size(1):
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(x @ x.T + penalty))
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram(x) + penalty))
         weights, free = x.T @ (inverse @ targets), RIDGE * inverse.diagonal()
     else:
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(x.T @ x + penalty))
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram(x.T) + penalty))
         weights, free = inverse @ (x.T @ targets), 1 - (x @ inverse * x).sum(1)
     return weights, targets - (targets - x @ weights) / free[:, None]
 

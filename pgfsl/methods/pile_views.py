@@ -7,10 +7,12 @@ from torch.nn.functional import normalize
 from pgfsl.graph.views import view_edges
 from pgfsl.methods.heads import Sets, views
 from pgfsl.methods.options import LAYERS
-from pgfsl.nn.evidence import ViewGraphs
+from pgfsl.nn.evidence import MAX_DENSE_ITEMS, ViewGraphs
+from pgfsl.ops.neighbours import gram
 
 NEIGHBOURS = 12
 DEPTHS = 4  # of middle layers
+Edges = tuple[Tensor, Tensor, Tensor]  # ``edge_index`` between images, their views and weights
 
 
 def pile_views(sets: Sets) -> tuple[list[Tensor], Tensor]:
@@ -30,10 +32,25 @@ def pile_views(sets: Sets) -> tuple[list[Tensor], Tensor]:
     return [x for _, x in found], torch.tensor([kind for kind, _ in found], device=own[0].device)
 
 
-def pile_graphs(sets: Sets) -> tuple[ViewGraphs, Tensor]:
-    """Returns one episode's graphs in those views, and the views' kinds."""
-    unit_vectors, kinds = pile_views(sets)
-    return ViewGraphs(unit_vectors, *view_edges(unit_vectors, NEIGHBOURS)), kinds
+def pile_graphs(sets: Sets, edges: Edges | None = None) -> tuple[ViewGraphs, Tensor]:
+    """Returns one episode's graphs in those views, on ``edges`` if given, and the views' kinds."""
+    vectors, kinds = pile_views(sets)
+    cosines = _cosines(vectors, kinds.tolist()) if len(vectors[0]) <= MAX_DENSE_ITEMS else None
+    edge_index, view, weight = edges or view_edges(vectors, NEIGHBOURS, cosines)
+    return ViewGraphs(vectors, edge_index, view, weight.to(vectors[0]), cosines), kinds
+
+
+def _cosines(vectors: list[Tensor], kinds: list[int]) -> Tensor:
+    """``[views, images, images]``. Those of a blend are the mean of its parts'."""
+    out, own = vectors[0].new_empty(len(kinds), len(vectors[0]), len(vectors[0])), kinds.count(0)
+    for view, (x, kind) in enumerate(zip(vectors, kinds, strict=True)):
+        if kind == 1:
+            out[view] = out[:own].mean(0)
+        elif kind == 2 + DEPTHS:  # the view before the depths is the sets' blend, or the only set
+            out[view] = out[view - DEPTHS : view].mean(0).lerp_(out[view - DEPTHS - 1], 0.5)
+        else:
+            out[view] = gram(x)
+    return out
 
 
 def _centred(x: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch_geometric.utils import scatter
 
 from pgfsl.nn.propagation import NeighbourSum
-from pgfsl.ops.neighbours import SymmetricEdges
-from pgfsl.ops.onednn import linear
+from pgfsl.ops.neighbours import SymmetricEdges, gram
 
 RIDGE = 1.0  # on unit vectors
 MAX_DENSE_ITEMS = 2304  # beyond which kernels are held as factors, in memory linear in the items
@@ -27,10 +26,16 @@ class ViewGraphs:
         edge_index: Between items, in both directions, ``[2, edges]``.
         edge_view: ``[edges]``.
         edge_weight: ``[edges]``.
+        cosines: Of all pairs, ``[views, items, items]``, if they are at hand.
     """
 
     def __init__(
-        self, views: Sequence[Tensor], edge_index: Tensor, edge_view: Tensor, edge_weight: Tensor
+        self,
+        views: Sequence[Tensor],
+        edge_index: Tensor,
+        edge_view: Tensor,
+        edge_weight: Tensor,
+        cosines: Tensor | None = None,
     ) -> None:
         self.items, self.views = len(views[0]), len(views)
         nodes, (source, target) = self.items * self.views, edge_index * self.views + edge_view
@@ -40,14 +45,10 @@ class ViewGraphs:
         self.returns = scatter(loops, target, 0, nodes).view(self.items, -1, 1)  # of two steps
 
         if self.items <= MAX_DENSE_ITEMS:
-            gram, eye = (
-                torch.stack([linear(x, x) for x in views]),
-                torch.eye(self.items).to(views[0]),
-            )
-            hat = eye - RIDGE * torch.cholesky_inverse(torch.linalg.cholesky(gram + RIDGE * eye))
-            kernels = torch.cat([gram, hat])
-            self.factors, self.dense = [], kernels.permute(1, 2, 0).flatten(1)
-            self.diagonal = kernels.diagonal(0, 1, 2).T[..., None].clamp(min=1e-6)
+            cosines = torch.stack([*map(gram, views)]) if cosines is None else cosines
+            self.factors, self.dense = [], (cosines, _hats(cosines))
+            diagonals = [kernel.diagonal(0, 1, 2) for kernel in self.dense]
+            self.diagonal = torch.cat(diagonals).T[..., None].clamp(min=1e-6)
         else:
             self.factors = [*views, *map(_whitened, views)]
             lengths = [x.square().sum(1, keepdim=True) for x in self.factors]
@@ -65,7 +66,8 @@ class ViewGraphs:
         if self.factors:
             return torch.stack([factor @ (x.T @ factor).T for factor in self.factors], 1)
         # The narrow matrix goes first, which is several times faster.
-        return (x.T.contiguous() @ self.dense).T.reshape(self.items, 2 * self.views, -1)
+        narrow = x.T.contiguous().expand(self.views, -1, -1)
+        return torch.cat([narrow @ kernel for kernel in self.dense]).permute(2, 0, 1).contiguous()
 
     def statistics(self) -> Tensor:
         """Returns ``[items, views, 3]``: degree, chance of a walk's return, and ridge leverage."""
@@ -73,9 +75,18 @@ class ViewGraphs:
         return torch.cat([degree, 10 * self.returns, 2 * self.diagonal[:, self.views :]], -1)
 
 
+def _hats(cosines: Tensor) -> Tensor:
+    """Returns ``K (K + I)⁻¹`` for each view, with the working memory of one."""
+    hats, eye = torch.empty_like(cosines), torch.eye(cosines.size(1)).to(cosines)
+    for view, kernel in enumerate(cosines):
+        root = torch.linalg.cholesky(kernel.add(eye, alpha=RIDGE).T)  # LAPACK reads columns
+        hats[view] = eye.sub(torch.cholesky_inverse(root).T, alpha=RIDGE)
+    return hats
+
+
 def _whitened(x: Tensor) -> Tensor:
     """Returns ``Z`` with ``Z Zᵀ = X (XᵀX + I)⁻¹ Xᵀ``."""
-    root = torch.linalg.cholesky(linear(x.T, x.T) + RIDGE * torch.eye(x.size(1)).to(x))
+    root = torch.linalg.cholesky(gram(x.T) + RIDGE * torch.eye(x.size(1)).to(x))
     return torch.linalg.solve_triangular(root.T, x, upper=True, left=False)
 
 

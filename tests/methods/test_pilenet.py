@@ -14,9 +14,12 @@ from torch_geometric.explain.algorithm.utils import set_masks
 from pgfsl import FewShotClassifier, create_method
 from pgfsl.experiments import study
 from pgfsl.graph import EdgeType, episode_graph
+from pgfsl.graph.views import view_edges
 from pgfsl.methods import LinearHead
 from pgfsl.methods.pile import SHIPPED
 from pgfsl.methods.pile_head import RIDGE, _ridge
+from pgfsl.methods.pile_views import NEIGHBOURS, pile_graphs, pile_views
+from pgfsl.nn.evidence import ViewGraphs
 from pgfsl.training.pile.job import train_pile_network
 
 
@@ -149,3 +152,11 @@ def test_training_from_random_weights_lowers_the_loss(tmp_path):
     settings = {"epochs": 2, "train_episodes": 150, "max_pile": 160, "clip": "none", "lr": 0.01}
     history = train_pile_network([features], tmp_path / "net", **settings)["history"]
     assert history[-1]["loss_ratio"] < 0.9  # it starts at 1
+
+
+@pytest.mark.parametrize("names", [(), ("other",), ("layers",), ("other", "layers", "b_layers")])
+def test_shared_cosines_give_the_graphs_that_each_view_gives_alone(names):
+    sets = {n: torch.randn(30, *[4] * n.endswith("layers"), 6).double() for n in ("global", *names)}
+    vectors, votes = pile_views(sets)[0], torch.rand(30, 3).double()
+    shared, alone = pile_graphs(sets)[0], ViewGraphs(vectors, *view_edges(vectors, NEIGHBOURS))
+    torch.testing.assert_close(*((g.statistics(), g.kernel_sums(votes)) for g in (shared, alone)))
