@@ -1,5 +1,7 @@
 """The ``pgfsl`` command. Its modules parse, call the library and print, and load no torch."""
 
+import atexit
+import gc
 import io
 import runpy
 import sys
@@ -30,6 +32,14 @@ COMMANDS = {  # each command's module
 
 
 class _Root(click.Group):
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """Runs as the whole process. Collecting garbage among all that torch and timm import frees
+        nothing and takes over a second, so it is done rarely, and not at exit.
+        """
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **keywords)
+
     def main(self, *args: Any, **keywords: Any) -> Any:
         # A name may have letters that the output's encoding lacks, or bytes that are not UTF-8.
         for stream in (sys.stdout, sys.stderr):
