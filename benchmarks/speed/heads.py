@@ -99,7 +99,10 @@ def batch_per_core(logits: Work) -> list[torch.Tensor]:
 
 @torch.no_grad()
 def inference() -> Iterator[Row]:
-    """One call on one episode; and a batch on each core for both sides, as a run evaluates."""
+    """One call on one episode; and a batch on each core for both sides, as a run evaluates.
+
+    The ceiling is the ratio that our multiplications alone would give, at the best rate.
+    """
     rate, ratios = matmul_rate(), []
     for shape in CASES:
         one, batch = Case(*shape, count=1), Case(*shape)

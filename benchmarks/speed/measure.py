@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,6 +14,13 @@ import torch
 
 Work = Callable[[], Any]
 Row = dict[str, str]
+# A child's peak starts from its parent's size, so a small parent goes in between.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def best_times(*works: Work, seconds: float = 1.5, least: int = 3) -> list[float]:
@@ -39,6 +48,15 @@ def with_memory(work: Work) -> tuple[Any, float]:
     Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak
     before = resident("VmRSS")
     return work(), resident("VmHWM") - before
+
+
+def time_and_memory(*words: str) -> tuple[float, float]:
+    """Runs Python with these arguments, and returns its seconds and its peak in bytes."""
+    command = [sys.executable, "-c", MEASURE, sys.executable, *words]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    seconds, peak = map(float, done.stdout.split())
+    return seconds, peak
 
 
 def row(case: str, times: Iterable[float], memory: Iterable[float]) -> Row:

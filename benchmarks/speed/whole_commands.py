@@ -1,24 +1,15 @@
 """The classifier's commands on a small folder, from the start of Python, beside plain.py."""
 
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import plain
-from measure import Row, row
+from measure import Row, row, time_and_memory
 from pipelines import write_images
 
 from pgfsl.encoders.store import clear_cache
 
-# A child's peak starts from its parent's size, so a small parent goes in between.
-MEASURE = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-print(time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 COMMANDS = {
     "suggest photos -n 4": "suggest photos",
     "audit photos": "audit photos",
@@ -29,14 +20,6 @@ COMMANDS = {
     "predict classifier photos --report page.html": "report photos",
     "eval classifier --data photos": "eval photos",
 }
-
-
-def time_and_memory(*words: str) -> tuple[float, float]:
-    command = [sys.executable, "-c", MEASURE, sys.executable, *words]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert not done.returncode, done.stderr
-    seconds, peak = map(float, done.stdout.split())
-    return seconds, peak
 
 
 def whole_commands(photos_per_class: int = 10) -> Iterator[Row]:
