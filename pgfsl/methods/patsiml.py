@@ -159,7 +159,7 @@ class PatSiML(Method):
     def _add_complete_graph(self, options: PatSiMLOptions, channels: int) -> None:
         self.embed_globals: Any = Whitening(channels, shrinkage=2) if options.whiten else Identity()
         steps = range(options.steps)
-        self.convs = ModuleList(ClassConv(channels, norm=options.norm) for _ in steps)
+        self.convs: Any = ModuleList(ClassConv(channels, norm=options.norm) for _ in steps)
         self.conv_gains = ModuleList(Gain() for _ in steps if options.residual)
         for weight in self.convs.parameters() if options.residual else ():
             weight.detach().mul_(0.05)  # the support starts in the queries' space

@@ -13,6 +13,8 @@ SPARE_BITS = 29  # that are zero at the end of a float32 which is widened to a f
 
 def topk_values(x: Tensor, count: int) -> Tensor:
     """Equals ``x.topk(count).values``, in any order. May reorder its input."""
+    if count == 1:
+        return x.amax(-1, keepdim=True)
     if not x.is_cpu:
         return x.topk(count, sorted=False).values
     if x.size(-1) > max(MAX_SORTED_LENGTH, MIN_GROUP**2 * count):

@@ -67,7 +67,8 @@ def _forward(query: Tensor, support: Tensor, top_l: int, chosen: Tensor | None) 
     def work(tile: Tile) -> None:
         episodes, rows, classes = tile
         q, s = query[episodes, rows].to(support.dtype), support[episodes, classes]
-        if chosen is None and top_l == 1:  # torch vectorises a maximum across rows, not along one
+        if chosen is None and top_l == 1 and q.size(1) >= 2 * ROW_MULTIPLE:
+            # Torch vectorises a maximum across many rows, but not along a short one.
             out[tile] = _products(s.flatten(1, 2), q).unflatten(1, s.shape[1:3]).amax(2).mT
             return
         similarity = _products(q, s.flatten(1, 2)).unflatten(2, s.shape[1:3])
