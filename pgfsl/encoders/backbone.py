@@ -53,12 +53,15 @@ class Backbone(torch.nn.Module):
         self.text_tower: str | None = None
         self.eval()
 
-    def tokens(self, pixels: Tensor, *, layers: bool = False) -> dict[str, Tensor]:
+    def tokens(
+        self, pixels: Tensor, *, layers: bool = False, patches: bool = True
+    ) -> dict[str, Tensor]:
         """Each kind of token that the model has.
 
         Args:
             pixels: ``[images, 3, size, size]``.
             layers: Whether to give the middle layers too, if the model is a plain transformer.
+            patches: If False, the patch tokens may be left out.
 
         Returns:
             ``"global"`` ``[images, d]``; ``"patches"`` ``[images, patches, d]``; and ``"layers"``

@@ -1,25 +1,20 @@
 """The part of a CLIP embedding that says what a picture shows, and not how it was taken."""
 
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_hexdigest
 
+from pgfsl.encoders.kept import Contents, kept
 from pgfsl.encoders.text import encode_names, text_tower_key
-from pgfsl.errors import InputError
-from pgfsl.files import cache_dir
-from pgfsl.tensor_files import read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from pgfsl.data.loader import Rows
 
 NOUNS = slice(7, None, 22)  # 993 of the nouns of ImageNet-22k
 PROMPT = "a photo of a {}."
-FORMAT: dict[str, Any] = {"kind": "concepts", "version": 1}
 
 
 def concept_filter(clip: str) -> Tensor:
@@ -34,20 +29,19 @@ def concept_filter(clip: str) -> Tensor:
     Returns:
         Shape ``[d, d]``.
     """
-    from timm.data import ImageNetInfo
 
-    key = xxh3_64_hexdigest(f"{text_tower_key(clip)} {NOUNS} {PROMPT}".encode())
-    path = cache_dir() / "concepts" / f"{key}.safetensors"
-    with suppress(InputError):  # a missing or damaged file is made again
-        return read_tensors(path, **FORMAT)[0]["filter"]
-    lemmas = ImageNetInfo("imagenet-22k").label_descriptions()[NOUNS]
-    nouns = encode_names([lemma.split(",")[0] for lemma in lemmas], clip, [PROMPT])
-    c = torch.from_numpy(nouns).T.cov()
-    c /= c.diagonal().mean()
-    matrix = torch.linalg.solve(c + torch.eye(len(c)), c).contiguous()
-    with suppress(InputError):  # a read-only cache only costs time
-        write_tensors(path, {"filter": matrix}, {"model": clip}, **FORMAT, overwrite=True)
-    return matrix
+    def make() -> Contents:
+        from timm.data import ImageNetInfo
+
+        lemmas = ImageNetInfo("imagenet-22k").label_descriptions()[NOUNS]
+        nouns = encode_names([lemma.split(",")[0] for lemma in lemmas], clip, [PROMPT])
+        c = torch.from_numpy(nouns).T.cov()
+        c /= c.diagonal().mean()
+        return {"filter": torch.linalg.solve(c + torch.eye(len(c)), c).contiguous()}, {
+            "model": clip
+        }
+
+    return kept("concepts", f"{text_tower_key(clip)} {NOUNS} {PROMPT}", make)[0]["filter"]
 
 
 @dataclass(frozen=True)

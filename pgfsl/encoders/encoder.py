@@ -16,7 +16,7 @@ from pgfsl.devices import autocast, pick_device, pick_precision, pick_workers
 from pgfsl.encoders import keys
 from pgfsl.encoders.backbone import Backbone, trial_pixels
 from pgfsl.encoders.pictures import Block, read_pictures
-from pgfsl.encoders.quantized import MEASURED, Quantized, has_int8
+from pgfsl.encoders.quantized import MEASURED, Int8Backbone
 from pgfsl.errors import InputError
 from pgfsl.methods.options import GLOBAL, GRID, LAYERS, PATCHES
 from pgfsl.ops.onednn import is_x86
@@ -53,7 +53,7 @@ class Encoder:
 
     Args:
         backbone: From :func:`load_backbone`. The encoder takes it over: it is frozen and moved to
-            the device, and in bf16 its matrices are rounded.
+            the device, and in bf16 its matrices are rounded. In int8 a converted one replaces it.
         precision: ``"fp32"``, ``"bf16"``, or ``"int8"`` for a plain vision transformer on a CPU.
             ``"auto"`` is bf16 on devices that have it, and otherwise fp32.
         device: By default the GPU if there is one.
@@ -77,29 +77,25 @@ class Encoder:
         prefer_int8: bool = False,
     ) -> None:
         self.device = pick_device(device)
-        self.weights_key = keys.weights_key(backbone)
-        self.precision = self._pick_precision(precision, backbone, prefer_int8)
-        self.backbone = backbone.eval().requires_grad_(False).to(self.device)
-        self._is_custom = bool(keys.custom_code(backbone))
-        if self.precision == "bf16" and not self._is_custom:
-            round_to_bf16(backbone)
         self._last_key = ""
-
-    def _pick_precision(self, precision: str, backbone: Backbone, prefer_int8: bool) -> str:
-        on_cpu = self.device.type == "cpu"
-        if precision == "int8" and not (on_cpu and has_int8(backbone)):
+        is_converted = isinstance(backbone, Int8Backbone)
+        self.weights_key = str(backbone.weights_key if is_converted else keys.weights_key(backbone))
+        wanted = wants_int8(precision, self.device, prefer_int8 and self.weights_key in MEASURED)
+        if wanted and not is_converted:
+            backbone = Int8Backbone.of(backbone, _key(backbone, "int8", self.device)) or backbone
+        if isinstance(backbone, Int8Backbone):
+            self.precision = "int8"
+        elif precision == "int8":
             raise InputError(
                 f"int8 is for plain vision transformers on a CPU, not {backbone.name} on "
                 f"{self.device}. Leave out --precision."
             )
-        suits = prefer_int8 and on_cpu and is_x86() and self.weights_key in MEASURED
-        if precision == "int8" or (precision == "auto" and suits and has_int8(backbone)):
-            return "int8"
-        return pick_precision(precision, self.device)
-
-    @cached_property
-    def _quantized(self) -> Quantized:
-        return Quantized(self.backbone)
+        else:
+            self.precision = pick_precision(precision, self.device)
+        self.backbone = backbone.eval().requires_grad_(False).to(self.device)
+        self._is_custom = bool(keys.custom_code(backbone))
+        if self.precision == "bf16" and not self._is_custom:
+            round_to_bf16(backbone)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -132,19 +128,12 @@ class Encoder:
         A user's own code can do anything, so it is known by its instructions and by what it gives
         for fixed trial images.
         """
-        backbone = self.backbone
-        tensors = backbone.state_dict()
-        if code := keys.custom_code(backbone):
-            trial = trial_pixels(backbone.preprocess.size).to(self.device)
-            with backbone.trying(), autocast(self.precision, self.device):
-                tensors |= {f"trial {k}": v for k, v in backbone.tokens(trial).items()}
-        layers = None if code else keys.structure(backbone)
-        settings = [PIPELINE, layers, code, asdict(backbone.preprocess), self.precision]
-        key = keys.digest(settings, tensors)
+        if isinstance(self.backbone, Int8Backbone):
+            return self.backbone.key
+        key = _key(self.backbone, self.precision, self.device)
         if key != self._last_key:  # what was derived from the former weights is out of date
             self._last_key = key
             vars(self).pop("shapes", None)
-            vars(self).pop("_quantized", None)
         return key
 
     def encode(
@@ -183,8 +172,7 @@ class Encoder:
         if not pictures:
             return {kind: np.empty((0, *self.shapes[kind]), DTYPES[kind]) for kind in kinds}
         size, backbone = self.batch_size, self.backbone
-        if self.precision == "int8":
-            backbone = self._quantized.backbone(global_only={*kinds} == {GLOBAL})
+        wanted = {"layers": LAYERS in kinds, "patches": PATCHES in kinds or GRID in kinds}
 
         def embed_batch(start: int) -> dict[str, torch.Tensor]:
             batch = list(pictures[start : start + size])
@@ -194,7 +182,7 @@ class Encoder:
                 batch += batch[:1] * (size - count)
             pixels = backbone.preprocess.normalize(batch, self.device)
             with autocast(self.precision, self.device):
-                tokens = backbone.tokens(pixels, layers=LAYERS in kinds)
+                tokens = backbone.tokens(pixels, **wanted)
             if GRID in kinds:
                 tokens[GRID] = as_grid(tokens[PATCHES])
             stored = {kind: _as_stored(tokens[kind][:count], kind) for kind in kinds}
@@ -248,6 +236,22 @@ def encode_sets(plan: Plan, images: Images) -> tuple[dict[str, np.ndarray], dict
             for name, kind in kinds.items():
                 parts[name].append(tokens[kind])
     return {name: np.concatenate(rows) for name, rows in parts.items()}, errors
+
+
+def wants_int8(precision: str, device: torch.device, by_default: bool) -> bool:
+    """Whether to run in int8, where ``by_default`` says if ``auto`` may choose it."""
+    chosen = precision == "int8" or (precision == "auto" and by_default and is_x86())
+    return chosen and device.type == "cpu"
+
+
+def _key(backbone: Backbone, precision: str, device: torch.device) -> str:
+    tensors = backbone.state_dict()
+    if code := keys.custom_code(backbone):
+        trial = trial_pixels(backbone.preprocess.size).to(device)
+        with backbone.trying(), autocast(precision, device):
+            tensors |= {f"trial {k}": v for k, v in backbone.tokens(trial).items()}
+    layers = None if code else keys.structure(backbone)
+    return keys.digest([PIPELINE, layers, code, asdict(backbone.preprocess), precision], tensors)
 
 
 def round_to_bf16(backbone: Backbone) -> None:

@@ -22,6 +22,7 @@ from pgfsl.encoders.concepts import Projected, concept_filter
 from pgfsl.encoders.encoder import Encoder, Plan, encode_sets, round_to_bf16
 from pgfsl.encoders.loading import Source, load_backbone
 from pgfsl.encoders.names import is_published
+from pgfsl.encoders.opening import load_encoder
 from pgfsl.encoders.pictures import chunks
 from pgfsl.encoders.preprocess import VERSION_1
 from pgfsl.encoders.seen import Seen
@@ -346,7 +347,7 @@ class Extractor:
     def _load(self, source: Source, size: int | None, settings: dict[str, Any]) -> Encoder:
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
         constant = isinstance(source, bytes) or (isinstance(source, str) and is_published(source))
-        load = _shared_encoder if self._keep_loaded and constant else _new_encoder
+        load = _shared_encoder if self._keep_loaded and constant else load_encoder
         return load(source, size, **self._encoding, crop=self.needs.crop, **settings)
 
     def plan(self) -> Plan:
@@ -384,16 +385,4 @@ def _in_memory(sets: Mapping[str, "Rows"]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(x[np.arange(x.shape[0])]) for name, x in sets.items()}
 
 
-def _new_encoder(
-    source: Source,
-    size: int | None,
-    precision: str,
-    device: torch.device,
-    prefer_int8: bool,
-    **settings: Any,
-) -> Encoder:
-    backbone = load_backbone(source, size, **settings)
-    return Encoder(backbone, precision=precision, device=device, prefer_int8=prefer_int8)
-
-
-_shared_encoder = lru_cache(maxsize=2)(_new_encoder)  # a backbone and a CLIP model
+_shared_encoder = lru_cache(maxsize=2)(load_encoder)  # a backbone and a CLIP model

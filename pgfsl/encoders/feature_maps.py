@@ -63,7 +63,7 @@ def timm_tokens(
     """The tokens of a timm model. An open_clip tower adds a ``projection`` to its own head."""
     middle = None
     if layers and is_plain_transformer(model):
-        blocks = _quarters(len(model.blocks))
+        blocks = quarters(len(model.blocks))
         features, outputs = model.forward_intermediates(pixels, sorted({*blocks}), output_fmt="NLC")
         middle = _mean_patches(outputs, blocks)
     else:
@@ -97,7 +97,7 @@ def clip_tokens(tower: Any, pixels: Tensor, *, layers: bool = False) -> Tokens:
         out, pool = tower.forward_intermediates(pixels, indices=1), tower.attnpool
         patches = out["image_intermediates"][0].flatten(2).mT
         return out["image_features"], pool.c_proj(pool.v_proj(patches)), None
-    blocks = _quarters(len(tower.transformer.resblocks))[0 if layers else -1 :]
+    blocks = quarters(len(tower.transformer.resblocks))[0 if layers else -1 :]
     out = tower.forward_intermediates(pixels, sorted({*blocks}), output_fmt="NLC")
     outputs, patches = out["image_intermediates"], None
     if tower.attn_pool is None:  # CoCa projects only what its attention has pooled
@@ -112,7 +112,7 @@ def _last_map(model: Any, pixels: Tensor, *, norm: bool) -> Tensor:
     return last.flatten(2).mT
 
 
-def _quarters(depth: int) -> list[int]:
+def quarters(depth: int) -> list[int]:
     """The blocks that end each quarter of a transformer."""
     return [-(-depth * quarter // 4) - 1 for quarter in (1, 2, 3, 4)]
 

@@ -39,8 +39,8 @@ def clear_cache(names: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Deletes cached features. Datasets and model weights stay.
 
     Args:
-        names: Backbones, or the starts of keys. Without any, all features go, and the sketches by
-            which copies are found.
+        names: Backbones, or the starts of keys. Without any, all features go, with the
+            embedded class names and the sketches by which copies are found.
 
     Returns:
         The deleted entries, as :func:`list_cache` gave them.
@@ -59,6 +59,9 @@ def clear_cache(names: Sequence[str] = ()) -> list[dict[str, Any]]:
     for folder in folders:
         with writing(folder), locked(folder):
             shutil.rmtree(folder)
+    for file in () if names else (cache_dir() / "names").glob("*.safetensors"):
+        if stored_format(file) == "names":
+            file.unlink(missing_ok=True)
     remove_stale_scratch(cache_dir())
     for left in cache_dir().glob("validation-????????/"):  # by a killed run of pgfsl 0.1
         if not names and set(left.glob("*/")) == set(_table_folders(left)) != set():

@@ -16,12 +16,14 @@ from xxhash import xxh3_128
 
 from pgfsl.encoders.clip_models import build_text_tower, find_clip
 from pgfsl.encoders.hub import cached_file, fetching
+from pgfsl.encoders.kept import kept
 from pgfsl.encoders.names import HUB, parse_name
 from pgfsl.errors import InputError, some
 from pgfsl.lazy import import_extra
+from pgfsl.methods.options import CLIP_B32
 
 EXTRACTORS = {
-    "clip": "ViT-B-32-quickgelu:openai",
+    "clip": CLIP_B32,
     "sbert": "sentence-transformers/all-mpnet-base-v2",
     "glove": "sentence-transformers/average_word_embeddings_glove.6B.300d",
 }
@@ -58,6 +60,8 @@ def encode_names(
         raise InputError(f"There is no word vectors file {model}.")
     elif "/" in model and ":" not in model[2:] and not model.startswith("ViT-"):
         embed, default = _sentence_model, "{}"
+    elif model == CLIP_B32:
+        embed, default = _kept_clip, CLIP_PROMPT
     else:
         embed, default = _clip, CLIP_PROMPT
     texts = [prompt.replace("{}", name) for name in names for prompt in prompts or [default]]
@@ -69,6 +73,8 @@ def encode_names(
 
 def text_tower_key(name: str) -> str:
     """What tells the open_clip model ``name`` from every other one, on any machine."""
+    if name == CLIP_B32:  # spares importing open_clip
+        return str(parse_name(name)[:2])
     clip = find_clip(parse_name(name))
     if not (clip.name.file or clip.name.is_repository):
         return str((clip.name.model, clip.name.tag))
@@ -77,6 +83,11 @@ def text_tower_key(name: str) -> str:
         with file.open("rb") as weights:
             hashlib.file_digest(weights, lambda: digest)
     return digest.hexdigest()
+
+
+def _kept_clip(name: str, texts: list[str]) -> torch.Tensor:
+    """The default model takes seconds to load, and commands repeat on the same classes."""
+    return kept("names", [name, texts], lambda: ({"x": _clip(name, texts)}, {}))[0]["x"]
 
 
 @torch.no_grad()

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,11 @@ from torch.nn.functional import cosine_similarity
 
 from pgfsl.data import as_images, load_dataset
 from pgfsl.encoders import Encoder, Extractor, load_backbone
+from pgfsl.encoders.backbone import TimmBackbone
 from pgfsl.encoders.preprocess import VERSION_1
 from pgfsl.encoders.quantized import MEASURED
 from pgfsl.errors import InputError
+from pgfsl.files import cache_dir
 from pgfsl.methods.options import DINOV2_S, Needs
 from pgfsl.ops.int8 import quantize
 from pgfsl.ops.onednn import is_x86
@@ -18,9 +22,9 @@ from pgfsl.ops.onednn import is_x86
 KINDS = "global", "patches", "layers"
 
 
-def shaken(name):
+def shaken(**options):
     """A random model whose norms, scales and biases matter, as they do not at its start."""
-    backbone = load_backbone(name, 32)
+    backbone = TimmBackbone("test_vit:random", 32, **options)
     for parameter in backbone.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) / parameter[0].numel() ** 0.5
     return backbone
@@ -30,9 +34,11 @@ def pictures(count, size=32):
     return list(np.random.default_rng(0).integers(0, 256, (count, size, size, 3), np.uint8))
 
 
-@pytest.mark.parametrize("name", ["test_vit:random", "test_vit2:random", "test_vit3:random"])
-def test_int8_gives_the_float_tokens_but_for_rounding(name):
-    backbone = shaken(name)
+@pytest.mark.parametrize(
+    "options", [{}, {"reg_tokens": 2, "no_embed_class": True}, {"pre_norm": True}]
+)
+def test_int8_gives_the_float_tokens_but_for_rounding(options):
+    backbone = shaken(init_values=0.5, **options)
     exact, rounded = (
         Encoder(backbone, precision=p, device="cpu").embed(pictures(3), KINDS)
         for p in ("fp32", "int8")
@@ -43,7 +49,7 @@ def test_int8_gives_the_float_tokens_but_for_rounding(name):
 
 
 def test_a_feature_depends_neither_on_its_batch_nor_on_what_else_is_read():
-    encoder = Encoder(shaken("test_vit:random"), precision="int8", device="cpu")
+    encoder = Encoder(shaken(), precision="int8", device="cpu")
     images = pictures(5)
     images[0] = np.zeros_like(images[0])
     together, alone = encoder.embed(images, KINDS), encoder.embed(images[3:4], ["global"])
@@ -59,7 +65,9 @@ def test_two_neighbouring_products_fit_in_16_bits(seed, offset):
         assert 255 * (side[::2] + side[1::2]).max() < 2**15
 
 
-@pytest.mark.parametrize("name", ["conv4:random", "test_vit4:random"])
+@pytest.mark.parametrize(
+    "name", ["conv4:random", "test_vit2:random", "test_vit3:random", "test_vit4:random"]
+)
 def test_int8_is_refused_for_other_layers(name):
     with pytest.raises(InputError, match="int8 is for plain vision transformers"):
         Encoder(load_backbone(name, 32), precision="int8", device="cpu")
@@ -84,3 +92,21 @@ def test_the_default_backbones_run_in_int8_and_stay_near_float32(name):
     assert default.precision == "int8"
     assert default.key != exact.key
     assert cosine_similarity(a, b).min() > 0.995
+
+
+@pytest.mark.skipif(not is_x86(), reason="int8 is the default on x86")
+def test_a_converted_backbone_is_kept_and_then_needs_no_library(monkeypatch):
+    def extracted():
+        extractor = Extractor(Needs(int8=True, grid=True), DINOV2_S, 112, device="cpu")
+        return extractor.encoder.key, extractor.weights_keys(), extractor.encode(pictures(1)).sets
+
+    first = extracted()
+    assert first[2]["patches"].shape == (1, 36, 384)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "timm", None)
+        again = extracted()
+    assert again[:2] == first[:2]
+    torch.testing.assert_close(again[2], first[2], rtol=0, atol=0)
+    (file,) = (cache_dir() / "int8").iterdir()
+    file.write_bytes(file.read_bytes()[:1000])
+    assert extracted()[:2] == first[:2]
