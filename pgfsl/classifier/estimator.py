@@ -323,7 +323,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return inference.answers(self._model, images, top_k, reject, max_strangeness, coverage)
 
     def explain(self, image: Any, *, top_k: int = 3, examples: Path | None = None) -> Explanation:
-        """Matches the patches of an image with the nearest example of its likeliest classes.
+        """Shows which patches of an image speak for its likeliest classes, beside an example.
 
         Args:
             image: One image.

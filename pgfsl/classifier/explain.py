@@ -1,6 +1,7 @@
-"""Which patches of an image match which patches of the examples."""
+"""Which patches of an image speak for a class, and which patches of its examples they meet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import isqrt
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,9 @@ from pgfsl.classifier.model import Model
 from pgfsl.data.images import as_images
 from pgfsl.data.labels import Label
 from pgfsl.errors import InputError
-from pgfsl.methods.heads import embed
+from pgfsl.methods.heads import PatchHead, embed
+from pgfsl.methods.options import PATCHES
+from pgfsl.nn.similarity import top_count
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,6 +42,10 @@ class Match:
         pairs: ``[pairs, 2, 2]``: a place in the image and its match in the example, as ``(x, y)``
             from 0 to 1. Each patch is the other's best match.
         cosines: ``[pairs]``.
+        evidence: ``[rows, columns]``, each patch of the image's cosine with the class's weighted
+            mean patch. This and the next two are None unless the method has a patch graph.
+        counted: Which of those the method averages, to give the class's patch score.
+        weights: ``[rows, columns]``, the weights that the graph gave the example's patches.
     """
 
     label: Label
@@ -48,6 +55,9 @@ class Match:
     similarity: np.ndarray
     pairs: np.ndarray
     cosines: np.ndarray
+    evidence: np.ndarray | None = None
+    counted: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +84,11 @@ class Explanation:
 
     def figure(self) -> "Figure":
         """Returns a figure with one row for each match."""
-        from pgfsl.plot.matches import patch_matches
+        from pgfsl.plot.matches import patch_evidence, patch_matches
 
         name = f"{self.path} (unfamiliar)" if self.unfamiliar else self.path
-        return patch_matches(name, self.image, self.matches)
+        draw = patch_matches if self.matches[0].evidence is None else patch_evidence
+        return draw(name, self.image, self.matches)
 
     def save(self, path: str | Path) -> None:
         """Saves the figure.
@@ -98,18 +109,27 @@ def explain(model: Model, image: Any, top_k: int, folder: Path | None = None) ->
     if not examples:
         raise InputError("This classifier has only names, and no examples to compare with.")
     (answer,) = answers(model, images, len(model.classes))
-    cosines = embed(examples.features) @ embed(extractor.encode(images).sets)[0]
-    rows, nearest = [examples.rows[i] for i in cosines.argsort(descending=True)], []
+    sets, head = extractor.encode(images).sets, getattr(model.lone_head(), "patches", None)
+    cosines = embed(examples.features) @ embed(sets)[0]
+    if isinstance(head, PatchHead):
+        weights = _patch_weights(model)
+        cosines -= 2 * (weights.sum(1) == 0)  # the graph leaves out part of a large class
+    order, nearest, chosen = cosines.argsort(descending=True).tolist(), [], []
     for label, score in [pair for pair in answer.top if pair[0] in examples.classes][:top_k]:
-        found = ((row, row.picture(SIZE, folder)) for row in rows if row.label == label)
-        row, example = next((pair for pair in found if pair[1]), (None, None))
-        if row is None or example is None:
+        found = (
+            (i, row.picture(SIZE, folder))
+            for i in order
+            if (row := examples.rows[i]).label == label
+        )
+        i, example = next((pair for pair in found if pair[1]), (0, None))
+        if example is None:
             raise InputError(
                 f"The classifier holds no pictures, and its examples of {label} are not where "
                 "they were. Name their folder with --examples, or fit with --embed-pictures."
             )
         example.thumbnail((SIZE, SIZE))
-        nearest.append((label, score, row.name, example))
+        nearest.append((label, score, examples.rows[i].name, example))
+        chosen.append(i)
     pictures = as_images([picture, *(example for *_, example in nearest)])
     batches = list(extractor.encoder.encode(pictures, patches=True))
     patches = torch.cat([torch.as_tensor(batch.patches) for batch in batches]).float()
@@ -117,7 +137,32 @@ def explain(model: Model, image: Any, top_k: int, folder: Path | None = None) ->
     salience = own @ normalize(torch.from_numpy(batches[0].pooled[0]), dim=0)
     pairs = zip(nearest, others, strict=True)
     matches = [Match(*about, *match_patches(own @ other.T, salience)) for about, other in pairs]
+    if isinstance(head, PatchHead):
+        evidence = head.cosines(sets[PATCHES][None].to(head.mean))[0, 0].T.cpu()
+        matches = [
+            _with_evidence(match, evidence[examples.y[i]], weights[i], head.top_l)
+            for match, i in zip(matches, chosen, strict=True)
+        ]
     return Explanation(answer.path, picture, matches, answer.unfamiliar)
+
+
+@torch.no_grad()
+def _patch_weights(model: Model) -> Tensor:
+    """The weights that the method's graph gives the examples' patches, ``[examples, patches]``."""
+    from pgfsl.methods.feature_sets import graph_of  # imports PyG
+
+    method: Any = model.create_method()
+    graph = graph_of(model.examples.features, model.examples.y)
+    return method.patch_weights(graph).view(len(model.examples), -1)
+
+
+def _with_evidence(match: Match, evidence: Tensor, weights: Tensor, top_l: int | None) -> Match:
+    count = int(top_count(torch.tensor(len(evidence)), top_l))
+    counted = evidence.argsort(descending=True).argsort() < count
+    maps = (x.view(isqrt(len(x)), -1).numpy() for x in (evidence, counted, weights))
+    return replace(
+        match, **dict[str, Any](zip(("evidence", "counted", "weights"), maps, strict=True))
+    )
 
 
 def match_patches(cosines: Tensor, salience: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

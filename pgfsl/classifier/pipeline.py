@@ -63,14 +63,17 @@ class Pipeline:
         else:
             given = p.changed() | ({} if module is None else {"backbone": module})
             options |= {key: given[key] for key in ("clip", "names") if key in given}
-            name, method = p.method, create_method(p.method, channels=ANY_WIDTH, **options)
+            name = p.method
+            for source in (name, DEFAULT_METHOD):
+                given = method_options(source).defaults(given | options) | given
+            own = method_options(name).defaults(given | options)
+            own = {key: x for key, x in own.items() if hasattr(method_options(name), key)}
+            method = create_method(name, channels=ANY_WIDTH, **own | options)
             if method.learns or method.prepares:
                 raise InputError(
                     f"{name} must be trained on other classes first: `pgfsl run {name}` does "
                     "that, and --run (run=) then takes its folder."
                 )
-            for source in (name, DEFAULT_METHOD):
-                given = method_options(source).defaults(given | options) | given
         can = method.transductive or hasattr(method.options, "transductive")
         _check_transductive(name, can or not p.transductive)
         needs, main, size = method.options.needs(), given["backbone"], given.get("image_size")

@@ -81,7 +81,7 @@ def as_mosaics(dataset: Dataset) -> Dataset:
                 notes.append(f"The {split} split has no classes to spare, so drawn shapes fill it.")
             if copies := len(data) - len(distinct):
                 notes.append(f"{copies} copies of other images were left out of the {split} split.")
-            data, unfilled = _mosaics(distinct, seed)
+            data, unfilled = mosaics_of(distinct, seed)
             if unfilled:
                 notes.append(f"{unfilled} {split} images were left out for lack of fillers.")
         splits[split] = data
@@ -90,7 +90,7 @@ def as_mosaics(dataset: Dataset) -> Dataset:
     return Dataset(name, dataset.layout, train, val, test, (*dataset.notes, *notes))
 
 
-def _mosaics(data: ImageSet, seed: int) -> tuple[ImageSet, int]:
+def mosaics_of(data: ImageSet, seed: int) -> tuple[ImageSet, int]:
     """Returns one split's mosaics, and how many images got none."""
     rng = np.random.RandomState(seed)  # its stream is frozen, so any NumPy gives the same mosaics
     if len(data.classes) < MIN_CLASSES:

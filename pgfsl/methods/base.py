@@ -10,7 +10,16 @@ from torch import Tensor
 from pgfsl.errors import InputError
 from pgfsl.graph import EpisodeGraph, Role
 from pgfsl.methods.episode_head import EpisodeHead, block_size
-from pgfsl.methods.feature_sets import Tables, count, deal, graph_of, padded, sets_of, take
+from pgfsl.methods.feature_sets import (
+    Tables,
+    count,
+    deal,
+    graph_of,
+    padded,
+    patch_sets,
+    sets_of,
+    take,
+)
 from pgfsl.methods.heads import Head, Sets
 from pgfsl.methods.options import GLOBAL, References
 from pgfsl.methods.registry import method_name
@@ -232,8 +241,8 @@ class Method(torch.nn.Module):
         return [{"params": list(self.parameters())}]
 
 
-def apply_head(head: Head, graph: EpisodeGraph) -> Tensor:
-    """Returns the logits ``[query images, most ways]`` of a head that reads no patches."""
-    query = sets_of(graph, Role.QUERY)
+def apply_head(head: Head, graph: EpisodeGraph, patches: bool = False) -> Tensor:
+    """Returns the logits ``[query images, most ways]`` of a head, which may read ``patches``."""
+    query = {**sets_of(graph, Role.QUERY), **(patch_sets(graph, Role.QUERY) if patches else {})}
     real = by_episode(query[GLOBAL], graph.num_queries)[1]
     return select(head(padded(query, graph.num_queries)), real)

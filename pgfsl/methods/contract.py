@@ -189,7 +189,10 @@ def check_method(name: str, **options: Any) -> None:
         features[CONCEPTS] = (8,)
     if needs.layers:
         features[LAYERS] = 4, CHANNELS
-    text, patches = CHANNELS if needs.text else None, (2, 5) if needs.patches else (0, 0)
+    text, patches = (
+        CHANNELS if needs.text else None,
+        (2, 5) if needs.patches or needs.grid else (0, 0),
+    )
     _check(name, options, _Form(CHANNELS, text, patches, features, unlabelled=True))
 
 

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgfsl.graph import EpisodeGraph, Role, episode_graph
+from pgfsl.graph import EpisodeGraph, NodeType, Role, episode_graph
+from pgfsl.graph.schema import PATCH_TYPES
 from pgfsl.methods.heads import Sets
-from pgfsl.methods.options import GLOBAL, PATCHES
+from pgfsl.methods.options import COUNTS, GLOBAL, PATCHES
 from pgfsl.nn import by_episode
+from pgfsl.ops.transfers import select, upload
 
 Tables = Mapping[str, Any]  # feature sets as tensors, or as arrays on disk that give rows by index
 ROWS_AT_ONCE = 1 << 14
@@ -49,6 +51,25 @@ def sets_of(graph: EpisodeGraph, role: Role | None = None) -> Sets:
     return {GLOBAL: graph.image_features(None, role), **named}
 
 
+def patch_counts(graph: EpisodeGraph, role: Role) -> Tensor:
+    """Returns the patches of each image of one role. Without any, its global token stands in."""
+    host = graph.host
+    counts = host.patch_counts[host.image_role == role].clamp(min=1)
+    return upload(counts, graph.patch_counts.device)
+
+
+def patch_sets(graph: EpisodeGraph, role: Role | None = None) -> Sets:
+    """Returns the padded patches of one role's images, or of all, and how many each has."""
+    if graph.patch_types[0] != NodeType.SUPPORT_PATCH:
+        return {}
+    if role is None:
+        support, query, unlabelled = map(graph.mask, PATCH_TYPES)
+        tokens, counts = select(graph.x, support | query | unlabelled), graph.patch_counts
+    else:
+        tokens, counts = graph.tokens(PATCH_TYPES[role]), patch_counts(graph, role)
+    return {PATCHES: by_episode(tokens, counts)[0], COUNTS: counts} if len(counts) else {}
+
+
 def padded(sets: Sets, counts: Tensor) -> Sets:
     """Pads each set to ``[episodes, most images, ...]``."""
     return {name: by_episode(x, counts)[0] for name, x in sets.items()}
@@ -74,8 +95,14 @@ def deal(tables: Tables, parts: int) -> list[Tensor]:
     rows, pooled = torch.arange(count(tables)), tables[GLOBAL]
     if parts == 1:
         return [rows]
-    direction = torch.from_numpy(np.random.RandomState(0).normal(size=pooled.shape[1]))
-    chunks = (torch.as_tensor(pooled[r.numpy()]).cpu() for r in rows.split(ROWS_AT_ONCE))
-    keys = torch.cat([(x.double() * direction).sum(1) for x in chunks])
+    keys = torch.cat(
+        [sort_keys(torch.as_tensor(pooled[r.numpy()])) for r in rows.split(ROWS_AT_ONCE)]
+    )
     part = keys.unique(return_inverse=True)[1] % parts
     return list(part.argsort(stable=True).split(part.bincount(minlength=parts).tolist()))
+
+
+def sort_keys(x: Tensor) -> Tensor:
+    """Returns each row's position along a fixed random direction, on the CPU."""
+    direction = torch.from_numpy(np.random.RandomState(0).normal(size=x.size(1)))
+    return (x.cpu().double() * direction).sum(1)

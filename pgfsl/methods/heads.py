@@ -12,8 +12,8 @@ from torch.nn.functional import normalize
 
 from pgfsl.errors import InputError
 from pgfsl.graph.schema import NodeType
-from pgfsl.methods.options import CLIP, CONCEPTS, GLOBAL, LAYERS, PATCHES
-from pgfsl.nn.similarity import Metric, similarity
+from pgfsl.methods.options import CLIP, CONCEPTS, COUNTS, GLOBAL, LAYERS, PATCHES
+from pgfsl.nn.similarity import Metric, similarity, top_mean
 from pgfsl.ops.top_l import top_l_sum
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Sets = Mapping[str, Tensor]  # feature sets by name, each with a row per image
 Layer = Callable[[Tensor], Tensor]
 SHORTLIST = 10  # classes whose patches a query is matched with
+COSINES_AT_ONCE = 1 << 23  # of patches with classes
 
 
 class Head(torch.nn.Module):
@@ -59,20 +60,67 @@ class Head(torch.nn.Module):
         raise NotImplementedError
 
 
+class PatchHead(Head):
+    """The mean cosine of a query's best patches with one patch per class, times a gain.
+
+    Args:
+        mean: On which the queries' patches are centred, ``[episodes, d]``.
+        class_patches: ``[episodes, ways, d]``.
+        gain: ``[episodes]``; by default 1.
+        top_l: How many patches count; by default a fifth.
+    """
+
+    mean: Tensor
+    class_patches: Tensor
+    gain: Tensor
+
+    def __init__(
+        self,
+        mean: Tensor,
+        class_patches: Tensor,
+        gain: Tensor | None = None,
+        top_l: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("class_patches", class_patches)
+        self.register_buffer("gain", mean.new_ones(len(mean)) if gain is None else gain)
+        self.top_l = top_l
+
+    def tokens(self, query: Sets) -> tuple[Tensor, Tensor]:
+        """Returns the queries' patches and their counts. Global tokens stand in for none."""
+        x = (query[PATCHES] if PATCHES in query else query[GLOBAL][:, :, None]).to(self.mean)
+        return x, query.get(COUNTS, torch.full(x.shape[:2], x.size(2), device=x.device))
+
+    def cosines(self, patches: Tensor) -> Tensor:
+        """Maps ``[episodes, queries, patches, d]`` to ``[episodes, queries, patches, ways]``."""
+        centred = (patches - self.mean[:, None, None]).flatten(1, 2)
+        return similarity(centred, self.class_patches, "cosine").unflatten(1, patches.shape[1:3])
+
+    def logits(self, query: Sets) -> Tensor:
+        parts: Any = [self.tokens(query)]
+        if not torch.compiler.is_exporting():  # where the number of queries is unknown
+            size = max(1, COSINES_AT_ONCE // (parts[0][0].size(2) * self.class_patches.size(1)))
+            parts = zip(*(x.split(size, 1) for x in parts[0]), strict=True)
+        scores = [top_mean(self.cosines(x), counts, self.top_l) for x, counts in parts]
+        return self.gain[:, None, None] * torch.cat(scores, 1)
+
+
 class LinearHead(Head):
-    """Logits that are linear in each feature set's unit vectors.
+    """Logits that are linear in each feature set's unit vectors, with or without a patch score.
 
     Args:
         weights: By feature set, ``[episodes, d, ways]``. A set of several vectors per image, such
             as the middle layers, has them end to end.
         bias: ``[episodes, 1, ways]``.
+        patches: A head whose logits are added.
     """
 
     bias: Tensor
 
-    def __init__(self, weights: Sets, bias: Tensor) -> None:
+    def __init__(self, weights: Sets, bias: Tensor, patches: PatchHead | None = None) -> None:
         super().__init__()
-        self.weights = torch.nn.Module()
+        self.weights, self.patches = torch.nn.Module(), patches
         for name, weight in weights.items():
             self.weights.register_buffer(f"x_{name}", weight)
         self.register_buffer("bias", bias)
@@ -84,7 +132,20 @@ class LinearHead(Head):
 
     def logits(self, query: Sets) -> Tensor:
         weights = self.weights_by_set.items()
-        return sum((normalize(query[k], dim=-1).flatten(2) @ w for k, w in weights), self.bias)
+        start = self.bias + self.patches.logits(query) if self.patches else self.bias
+        return sum((normalize(query[k], dim=-1).flatten(2) @ w for k, w in weights), start)
+
+    def episode(self, i: int, ways: int) -> Self:
+        """Returns the head of episode ``i`` of a batch, which has ``ways`` classes."""
+        own, patches = slice(i, i + 1), self.patches
+        if patches:
+            patches = PatchHead(
+                patches.mean[own], patches.class_patches[own, :ways], patches.gain[own]
+            )
+        weights = {name: w[own, :, :ways] for name, w in self.weights_by_set.items()}
+        head = type(self)(weights, self.bias[own, :, :ways], patches)
+        head.scale = self.scale
+        return head
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the tensors, with the scale and the facts among them."""
@@ -107,7 +168,8 @@ class LinearHead(Head):
         def under(prefix: str) -> Sets:
             return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
-        head = cls(under("weights.x_"), state["bias"])
+        patches: Any = under("patches.")
+        head = cls(under("weights.x_"), state["bias"], PatchHead(**patches) if patches else None)
         head.scale = float(state["scale"])
         head.facts = {name: float(value) for name, value in under("facts.").items()}
         return head
@@ -219,7 +281,7 @@ def shortlist(query: Tensor, prototypes: Tensor) -> Tensor:
 
 def views(sets: Mapping[str, Any]) -> list[str]:
     """Returns the sets of one vector per image. CLIP's concepts stand in for its tokens."""
-    skipped = (PATCHES, CLIP) if CONCEPTS in sets else (PATCHES,)
+    skipped = (PATCHES, COUNTS, CLIP) if CONCEPTS in sets else (PATCHES, COUNTS)
     return [name for name in sorted(sets) if name not in skipped and not name.endswith(LAYERS)]
 
 

@@ -12,6 +12,7 @@ OWN_TEXT = "backbone"  # as ``Needs.text``: the text tower that belongs to a CLI
 GLOBAL = "global"  # the backbone's global tokens
 PATCHES = "patches"  # its patch tokens
 GRID = "grid"  # those averaged down to a few, which then stand in for them
+COUNTS = "patch_counts"  # of each image, where its ``PATCHES`` are padded
 LAYERS = "layers"  # its middle layers; those of a further backbone are ``<name>_layers``
 CONCEPTS = "concepts"  # what ``Needs.concepts`` asks for
 CLIP = "clip"  # the tokens of a further backbone, in the space of the class names

@@ -12,6 +12,7 @@ from pgfsl.errors import InputError
 from pgfsl.graph import ClassMaskedCosine, EpisodeGraph, NodeType, QueryEdges, RivalEdges, Role
 from pgfsl.methods import Head, Method, PrototypeHead, register_method
 from pgfsl.methods.base import Classes, apply_head
+from pgfsl.methods.feature_sets import patch_counts
 from pgfsl.methods.heads import MatchingHead
 from pgfsl.methods.options import (
     PROMPT_HELP,
@@ -20,7 +21,7 @@ from pgfsl.methods.options import (
     Needs,
     Settings,
 )
-from pgfsl.methods.patch_graph import PatchGraph, patch_counts, query_logits
+from pgfsl.methods.patch_graph import PatchGraph
 from pgfsl.nn import (
     ChannelInteraction,
     ClassConv,
@@ -205,7 +206,7 @@ class PatSiML(Method):
             to 1. With complete edges or without steps, they are all the same.
         """
         if self.patch_graph and self.patch_graph.reads_patches:
-            return torch.cat([found.weights for found in self.patch_graph.findings(graph)])
+            return torch.cat([found.weights for found, _ in self.patch_graph.findings(graph)])
         counts = patch_counts(graph, Role.SUPPORT)
         return 1 / counts.repeat_interleave(counts).to(graph.x)
 
@@ -222,7 +223,9 @@ class PatSiML(Method):
         return (sums / graph.support_class.bincount()[:, None])[node_class]
 
     def scores(self, graph: EpisodeGraph) -> Tensor:
-        return query_logits(self.fit(graph), graph) if self.patch_graph else self._scores(graph)[0]
+        if self.patch_graph:
+            return apply_head(self.fit(graph), graph, patches=True)
+        return self._scores(graph)[0]
 
     def fit(self, graph: EpisodeGraph) -> Head:
         if self.patch_graph:
@@ -243,7 +246,7 @@ class PatSiML(Method):
         if not self.options.visual_loss or self.options.match == "patches":
             return loss
         if self.patch_graph:
-            nameless = query_logits(self.patch_graph.fit(graph), graph)
+            nameless = apply_head(self.patch_graph.fit(graph), graph, patches=True)
         else:
             assert visual is not None
             nameless = apply_head(self._prototype_head(visual, graph), graph)

@@ -12,11 +12,12 @@ from pgfsl.errors import InputError
 from pgfsl.graph import EdgeType, EpisodeGraph, Role, label_features
 from pgfsl.graph.neighbours import nearest_edges
 from pgfsl.graph.views import view_edges
-from pgfsl.methods.feature_sets import sets_of
+from pgfsl.methods.feature_sets import patch_sets, sets_of
 from pgfsl.methods.heads import Sets, embed
 from pgfsl.methods.pile_views import NEIGHBOURS, Edges, pile_graphs, pile_views
 from pgfsl.nn import NeighbourVoting
 from pgfsl.nn.pile_network import PileNetwork
+from pgfsl.nn.source_gate import SourceGate
 from pgfsl.nn.transport import equal_shares
 from pgfsl.tensor_files import read_tensors
 
@@ -32,17 +33,20 @@ class Pile:
 
     Attributes:
         labels: One-hot, and zero for an image without one.
+        patches: Their padded patches and the counts of those, if they have any.
         edges: Those that the graph lists, if it does.
     """
 
     sets: Sets
     labels: Tensor
     role: Tensor
+    patches: Sets
     edges: Edges | None = None
 
     def without_queries(self) -> "Pile":
         kept = self.role != Role.QUERY
-        return Pile({k: x[kept] for k, x in self.sets.items()}, self.labels[kept], self.role[kept])
+        sets, patches = ({k: x[kept] for k, x in s.items()} for s in (self.sets, self.patches))
+        return Pile(sets, self.labels[kept], self.role[kept], patches)
 
     def balance(self, logits: Tensor) -> Tensor:
         """Returns log-probabilities that share the images without labels equally among classes."""
@@ -61,32 +65,41 @@ def piles(graph: EpisodeGraph) -> Iterator[Pile]:
             graph.edge_view[own],
             graph.edge_weight[own],
         )
-    stop = 0
+    stop, patches = 0, patch_sets(graph)
     for count, ways in zip(graph.num_images.tolist(), graph.num_ways.tolist(), strict=True):
         rows, edges = slice(stop, stop := stop + count), None
         if listed:
             here = (ends[1] >= rows.start) & (ends[1] < stop)
             edges = ends[:, here] - rows.start, view[here], weight[here]
-        yield Pile({k: x[rows] for k, x in sets.items()}, labels[rows, :ways], roles[rows], edges)
+        own_sets, own_patches = ({k: x[rows] for k, x in s.items()} for s in (sets, patches))
+        yield Pile(own_sets, labels[rows, :ways], roles[rows], own_patches, edges)
+
+
+def read_network(file: str | None) -> tuple[PileNetwork, SourceGate]:
+    """Returns the two frozen parts of a trained file; by default, of the one that pgfsl ships."""
+    path = Path(file).expanduser() if file else None
+    weights = read_tensors(path, kind=KIND, version=VERSION)[0] if path else _shipped()
+    with torch.device("meta"):  # draws none of the caller's random numbers
+        parts = network_file(network := PileNetwork(), gate := SourceGate())
+    try:
+        parts.load_state_dict({k: v.clone() for k, v in weights.items()}, assign=True)
+    except RuntimeError as error:
+        raise InputError(f"{file} is a damaged pgfsl {KIND} file.") from error
+    parts.requires_grad_(False)
+    return network, gate
+
+
+def network_file(network: PileNetwork, gate: SourceGate) -> torch.nn.Module:
+    """Returns the module whose weights such a file holds."""
+    return torch.nn.ModuleDict({"network": network, "gate": gate})
 
 
 class Learned(torch.nn.Module):
-    """A trained `PileNetwork`, from ``file`` or the one that ships with pgfsl. It stays frozen."""
+    """Passes messages with a trained `PileNetwork`."""
 
-    def __init__(self, file: str | None) -> None:
+    def __init__(self, network: PileNetwork) -> None:
         super().__init__()
-        weights = (
-            read_tensors(Path(file).expanduser(), kind=KIND, version=VERSION)[0]
-            if file
-            else _shipped()
-        )
-        with torch.device("meta"):  # draws none of the caller's random numbers
-            self.network = PileNetwork()
-        try:
-            self.network.load_state_dict({k: v.clone() for k, v in weights.items()}, assign=True)
-        except RuntimeError as error:
-            raise InputError(f"{file} is a damaged pgfsl {KIND} file.") from error
-        self.requires_grad_(False)
+        self.network = network
 
     def edges(self, pile: Pile) -> Edges:
         return view_edges(pile_views(pile.sets)[0], NEIGHBOURS)

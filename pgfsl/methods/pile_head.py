@@ -15,8 +15,8 @@ PRIOR_SCALE = 8.0  # of a regression's factor, beside that head's
 
 
 def pile_head(
-    head: LinearHead, sets: Sets, beliefs: Tensor, voice: Tensor, free: Tensor
-) -> tuple[Sets, Tensor]:
+    head: LinearHead, first: Tensor, sets: Sets, beliefs: Tensor, voice: Tensor, free: Tensor
+) -> tuple[Sets, Tensor, Tensor]:
     """Adds ridge regressions of the pile's ``beliefs`` to the support's ``head``.
 
     There is one on the feature sets, one on each depth of the middle layers, and one on everything.
@@ -24,13 +24,15 @@ def pile_head(
 
     Args:
         head: Of one episode, fitted on its support.
+        first: Its logits, ``[images, ways]``.
         sets: Of the support and the pile, each ``[images, ...]``.
         beliefs: Their class probabilities, ``[images, ways]``.
         voice: How much each image counts, ``[images, 1]``.
         free: Which images are the pile's, ``[images, 1]``.
 
     Returns:
-        The weights ``[d, ways]`` by feature set, and the bias ``[1, ways]``.
+        The weights ``[d, ways]`` by feature set, the bias ``[1, ways]``, and the factor by which
+        ``head`` is part of them, which its patch score needs too.
     """
     layers = [name for name in sorted(sets) if name.endswith(LAYERS)]
     # A block is one vector per image: a whole set, or one depth of it.
@@ -53,7 +55,7 @@ def pile_head(
     }
     targets = beliefs - 1 / len(mass)
 
-    solved, left_out = [], [head(sets)]
+    solved, left_out = [], [first]
     for mix in mixes:
         factors = [gains[name][depth] * part**0.5 for (name, depth), part in mix.items()]
         x = torch.cat(
@@ -75,7 +77,7 @@ def pile_head(
     )
     for name, weight in head.weights_by_set.items():
         out[name] = out.get(name, 0) + own * head.scale * weight[0]
-    return out, bias
+    return out, bias, own * head.scale
 
 
 def _ridge(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,5 +31,6 @@ class PileNet(Fusion):
     """Fusion with one encoder and no names: ridge regression, which the network then corrects."""
 
     def __init__(self, options: PileNetOptions, channels: int, text_channels: int) -> None:
-        super().__init__(FusionOptions("none", False, **vars(options)), channels, text_channels)
+        plain = FusionOptions("none", names=False, weighing="fixed", **vars(options))
+        super().__init__(plain, channels, text_channels)
         self.options = options

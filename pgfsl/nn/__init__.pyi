@@ -24,5 +24,6 @@ from .scores import by_episode as by_episode
 from .scores import class_scores as class_scores
 from .scores import mask_absent as mask_absent
 from .semantic import ChannelInteraction as ChannelInteraction
+from .source_gate import SourceGate as SourceGate
 from .whitening import Standardize as Standardize
 from .whitening import Whitening as Whitening

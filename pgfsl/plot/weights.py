@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from math import isqrt
 from typing import Any
 
+import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
@@ -34,7 +36,7 @@ def patch_weights(
     drawn, with the first 8 images of each.
 
     Args:
-        method: A method with ``patch_weights(graph)``, such as PatSiML.
+        method: A method with ``patch_weights(graph)``, such as PatSiML or fusion.
         graph: One episode, whose support images each have a square grid of patches.
         images: The episode's images, as for :func:`episode`.
         names: The classes' names. By default they are numbered.
@@ -60,16 +62,25 @@ def patch_weights(
     shape = (1, len(rows)) if turned else (len(rows), shots)
     figure = canvas(max(1.3 * shape[1] + 1.2, 6.5), 1.3 * shape[0] + 0.5, title)
     grid = figure.add_gridspec(*shape)
-    scale = Normalize(0, BRIGHTEST)
     for c, (label, row) in enumerate(zip(class_labels(names, len(labels), 19), rows, strict=False)):
         for shot, i in enumerate(row):
             axes = figure.add_subplot(grid[(0, c) if turned else (c, shot)], xticks=[], yticks=[])
-            shares = (weights[i] * counts[i]).view(isqrt(counts[i]), -1).numpy()
             axes.imshow(shown[i], extent=(0, 1, 1, 0))
-            axes.imshow(shares, VEIL, scale, extent=(0, 1, 1, 0), interpolation="nearest")
+            veil(axes, weights[i].view(isqrt(counts[i]), -1).numpy())
             if not shot:
                 (axes.set_xlabel if turned else axes.set_ylabel)(label, fontsize=8)
-    key = ScalarMappable(scale, VEIL)
-    bar = figure.colorbar(key, ax=figure.axes, shrink=0.8, aspect=6 * shape[0] + 4, extend="max")
-    bar.set_label("Weight, in even shares", fontsize=8)
+    veil_key(figure, figure.axes, shrink=0.8, aspect=6 * shape[0] + 4)
     return figure
+
+
+def veil(axes: Axes, weights: np.ndarray) -> None:
+    """Darkens the picture in the unit square of ``axes`` by its patches' ``[rows, columns]``."""
+    place: Any = {"extent": (0, 1, 1, 0), "aspect": axes.get_aspect(), "interpolation": "nearest"}
+    axes.imshow(weights * weights.size, VEIL, Normalize(0, BRIGHTEST), **place)
+
+
+def veil_key(figure: Figure, beside: Any, **size: Any) -> None:
+    """Draws the scale of `veil`."""
+    key = ScalarMappable(Normalize(0, BRIGHTEST), VEIL)
+    bar = figure.colorbar(key, ax=beside, extend="max", **size)
+    bar.set_label("Weight, in even shares", fontsize=8)

@@ -67,7 +67,7 @@ class Finetuner:
     def snapshot(self, data: ImageSet, only: np.ndarray, frozen: Features) -> Iterator[Features]:
         """Yields ``frozen`` with tokens from the present weights, on disk until the block ends."""
         needs = self.start.needs
-        own = Needs(patches=needs.patches, crop=needs.crop, layers=needs.layers)
+        own = Needs(needs.patches, crop=needs.crop, layers=needs.layers, grid=needs.grid)
         with scratch_folder(cache_dir()) as root:
             new = (
                 self.extractor().with_needs(own).features(data, only, frozen.text, None, root=root)

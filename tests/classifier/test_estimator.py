@@ -124,8 +124,8 @@ def test_names_survive_cross_val_predict(data, classes, in_constructor):
 @pytest.mark.parametrize(
     ("method", "options", "transductive"),
     [
-        ("fusion", {"clip": "none"}, False),
-        ("fusion", {"clip": "none", "propagation": "voting"}, True),
+        ("fusion", {"clip": "none", "weighing": "fixed"}, False),
+        ("fusion", {"clip": "none", "weighing": "fixed", "propagation": "voting"}, True),
         ("protonet", {"metric": "l2"}, False),
         ("labelprop", {"neighbours": 4}, False),
     ],

@@ -12,7 +12,7 @@ from torch_geometric.data import Batch
 from pgfsl import InputError, create_method
 from pgfsl.graph import episode_graph
 from pgfsl.methods import check_method
-from pgfsl.methods.fusion import Constants, ridge, solve
+from pgfsl.methods.fusion_ridge import Constants, ridge, solve
 
 
 @pytest.mark.parametrize(

@@ -17,4 +17,5 @@ class PileRecipe(Options):
     lr: float = option(4e-3, "AdamW's top learning rate.", minimum=0)
     max_per_class: int = option(60, "Use at most this many images per class.", minimum=2)
     max_pile: int = option(800, "Most images in a training pile.", minimum=1, maximum=4096)
+    mosaics: int = option(200, "Cluttered pictures made of each dataset, for the gate.", minimum=0)
     seed: int = option(0, "Draws the weights and the episodes.", minimum=0, maximum=MAX_SEED)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pgfsl.graph.schema import UNKNOWN
 from pgfsl.methods.heads import Sets
-from pgfsl.methods.options import CLIP, GLOBAL, LAYERS
+from pgfsl.methods.options import CLIP, GLOBAL, LAYERS, PATCHES
 from pgfsl.methods.pile_views import DEPTHS
 
 MAX_WAYS = 60
@@ -57,9 +57,9 @@ class Sample:
 
 def draw_sample(datasets: list[Encoded], max_pile: int, rng: Generator) -> Sample:
     """Draws a dataset, its classes, the size and skew of the pile, its flaws, and an encoder."""
-    data = _regrouped(datasets[rng.integers(len(datasets))], rng)
+    data = regrouped(datasets[rng.integers(len(datasets))], rng)
     order = rng.permutation(data.labels.max() + 1)
-    ways = len(order) if rng.random() < 0.3 else _log_uniform(min(len(order), 3), len(order), rng)
+    ways = len(order) if rng.random() < 0.3 else log_uniform(min(len(order), 3), len(order), rng)
     classes, has_strangers = order[: min(ways, MAX_WAYS)], rng.random() < 0.2
     rows = [rng.permutation(np.flatnonzero(data.labels == c)) for c in classes]
     sizes = np.array([len(own) for own in rows])
@@ -69,7 +69,7 @@ def draw_sample(datasets: list[Encoded], max_pile: int, rng: Generator) -> Sampl
     counts = np.ceil((sizes - shots) * _shares(len(rows), rng)).astype(int)
     pile = np.concatenate([own[k : k + n] for own, k, n in zip(rows, shots, counts, strict=True)])
     size = rng.choice(
-        [_log_uniform(1, 60, rng), _log_uniform(40, 400, rng), max_pile // 2, max_pile],
+        [log_uniform(1, 60, rng), log_uniform(40, 400, rng), max_pile // 2, max_pile],
         p=[0.2, 0.25, 0.43, 0.12],
     )
     pile = rng.permutation(pile)[: max(min(size, max_pile // (1 + has_strangers)), 1)]
@@ -86,7 +86,7 @@ def draw_sample(datasets: list[Encoded], max_pile: int, rng: Generator) -> Sampl
             if other is not data:
                 data, others = (
                     other,
-                    rng.permutation(len(other.classes))[: _log_uniform(2, 30, rng)],
+                    rng.permutation(len(other.classes))[: log_uniform(2, 30, rng)],
                 )
         strangers = rng.permutation(np.flatnonzero(np.isin(data.labels, others)))
         strangers = strangers[: int(len(pile) * rng.uniform(0.2, 1.2))]
@@ -97,7 +97,7 @@ def draw_sample(datasets: list[Encoded], max_pile: int, rng: Generator) -> Sampl
     return replace(sample, sets=sets, text=text if CLIP in sets else None)
 
 
-def _regrouped(data: Encoded, rng: Generator) -> Encoded:
+def regrouped(data: Encoded, rng: Generator) -> Encoded:
     """Sometimes merges classes, so that a class is several clusters, or cuts across them.
 
     Ids such as ``red striped star`` or ``Fruit/Apple/Gala`` are merged by some of their parts.
@@ -127,8 +127,8 @@ def _shares(ways: int, rng: Generator) -> np.ndarray:
 def _with_copies(sample: Sample, most: int, rng: Generator) -> Sample:
     """Adds bursts of near-copies, each moved a little as one image differs from another."""
     count = len(sample.labels)
-    copied = rng.integers(count, size=_log_uniform(1, max(2, count // 8), rng))
-    copied = np.repeat(copied, [_log_uniform(1, 20, rng) for _ in copied])[:most]
+    copied = rng.integers(count, size=log_uniform(1, max(2, count // 8), rng))
+    copied = np.repeat(copied, [log_uniform(1, 20, rng) for _ in copied])[:most]
     (a, b), noise = rng.integers(count, size=(2, len(copied))), rng.uniform(0, 0.25)
     sets = {name: x[copied] + noise * (x[a] - x[b]) for name, x in sample.sets.items()}
     return sample.plus(sets, sample.labels[copied])
@@ -142,8 +142,8 @@ def _as_another_encoder(sets: Sets, rng: Generator) -> Sets:
     )
     assert pooled is not None
     kind = rng.choice(["all", "one", "bare", "shallow", "narrow"], p=[0.6, 0.17, 0.08, 0.1, 0.05])
-    if kind == "all":
-        return sets
+    if kind == "all":  # the patch graph is slow, and changes only the first answers
+        return sets if rng.random() < 0.4 else {k: x for k, x in sets.items() if k != PATCHES}
     if kind == "narrow":
         return {GLOBAL: pooled[:, rng.permutation(pooled.size(1))[: rng.integers(16, 64)]]}
     if kind == "bare" or layers is None:
@@ -159,5 +159,6 @@ def _rows(sets: Sets, rows: np.ndarray) -> Sets:
     return {name: x[rows] for name, x in sets.items()}
 
 
-def _log_uniform(low: int, high: int, rng: Generator) -> int:
+def log_uniform(low: int, high: int, rng: Generator) -> int:
+    """Draws from ``low`` to ``high``, with each doubling equally likely."""
     return int(np.exp(rng.uniform(np.log(low), np.log(high + 1))))
