@@ -15,8 +15,7 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from image_sets import REPORTED, VALIDATION, encoded
-from pile_accuracy import held_out_network
+from image_sets import REPORTED, VALIDATION, encoded, held_out_network
 from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict

@@ -1,178 +1,176 @@
-"""The tables of docs/fusion.md, as Markdown.
+"""The tables of docs/fusion.md, and that on precision in docs/speed.md, as Markdown.
 
-    python benchmarks/fusion_accuracy.py --root DIR [--split val] [TABLE ...]
+    python benchmarks/fusion_accuracy.py SETS --networks DIR [TABLE ...]
 
-DIR holds the class folders ``cifar100``, ``mini_imagenet``, ``grocery`` and ``omniglot``.
+SETS is from image_sets.py. Each set is scored with a gate that was trained without any of its
+dataset's images. Those that DIR lacks are trained first.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 import torch
+from image_sets import REPORTED, encoded, fusion_extractor, held_out_network
+from pile_accuracy import line, summary
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pgfsl import create_method
-from pgfsl.data import (
-    EpisodeLoader,
-    Episodes,
-    EpisodeSpec,
-    Features,
-    ImageSet,
-    load_dataset,
-    sample_episodes,
-)
-from pgfsl.encoders import Extractor
-from pgfsl.experiments.report import format_accuracy
-from pgfsl.graph import EpisodeGraph
-from pgfsl.methods import method_options
-from pgfsl.methods.options import CLIP_B32
-from pgfsl.training.evaluate import accuracies, summary
+from pgfsl.data import load_dataset
+from pgfsl.data.mosaics import as_mosaics
+from pgfsl.methods import Method
 
-IMAGES = {  # a class, for val and for test
-    "CIFAR-FS": (30, 60),
-    "miniImageNet": (24, 40),
-    "grocery": (16, 15),
-    "Omniglot": (12, 15),
-}
-SHOTS = (1, 5)
-Variant = Callable[[EpisodeGraph], Tensor]
+MOSAICS = "mini-test-mosaics", "grocery-test-mosaics"
+Sets = dict[str, Tensor]
 
 
-def image_set(name: str, root: Path, split: str) -> ImageSet:
-    """Every fourth class of grocery and Omniglot validates. A twelfth of Omniglot is used."""
-    limit = IMAGES[name][split == "test"]
-    if folder := {"CIFAR-FS": "cifar100", "miniImageNet": "mini_imagenet"}.get(name):
-        return load_dataset(name, root=root / folder, max_per_class=limit).splits[split]
-    data = load_dataset(root / name.lower(), max_per_class=limit, way=1000).test
-    if name == "Omniglot":
-        return data.subset(data.labels % 12 == (split == "test"))
-    return data.subset((data.labels % 4 == 0) == (split == "val"))
+@dataclass(frozen=True)
+class Episode:
+    support: Sets
+    y: Tensor
+    text: Tensor | None
+    query: Sets
+
+    def without(self, *names: str) -> "Episode":
+        sets = (
+            {k: x for k, x in own.items() if k not in names} for own in (self.support, self.query)
+        )
+        return replace(self, **dict(zip(("support", "query"), sets, strict=True)))
+
+    def only(self, name: str) -> "Episode":
+        return Episode({"global": self.support[name]}, self.y, None, {"global": self.query[name]})
+
+    def logits(self, method: Method) -> Tensor:
+        return method.fit_features(self.support, self.y, self.text)(self.query)
 
 
-@dataclass
-class Encoded:
-    """A set's labels and features, and embeddings of names that mean nothing."""
-
-    name: str
-    labels: np.ndarray
-    features: Features
-    nonsense: Tensor
-
-    def episodes(self, count: int, way: int, shot: int) -> Episodes:
-        spec = EpisodeSpec(way, shot, min(15, int(np.bincount(self.labels).min()) - max(SHOTS)))
-        return sample_episodes(self.labels, spec, count, seed=[0, 0])  # those of `pgfsl run`
-
-    def run(self, variants: dict[str, Variant], episodes: Episodes) -> dict[str, Tensor]:
-        """Each variant's logits. One whose label ends in "names" is left out if there are none."""
-        named = self.features.text is not None
-        wanted = [key for key in variants if named or not key.endswith(" names")]
-        loader = EpisodeLoader(self.features, episodes)
-        batches = [[variants[key](graph) for key in wanted] for graph in loader]
-        return dict(zip(wanted, map(torch.cat, zip(*batches, strict=True)), strict=True))
+Variants = dict[str, Callable[[Episode], Tensor]]
 
 
-def variant(name: str = "fusion", edit: Callable | None = None, **options: object) -> Variant:
-    method = create_method(name, channels=0, **options)
-    return lambda graph: method(graph if edit is None else edit(graph.clone()))
+class Task:
+    """A set's features, and fusion with a gate that has not seen it."""
+
+    def __init__(self, name: str, sets: Path, networks: Path, precision: str = "auto") -> None:
+        source, is_mosaics = name.removesuffix("-mosaics"), name in MOSAICS
+        data = load_dataset(sets / source, way="all", max_per_class=16 if is_mosaics else None)
+        images = (as_mosaics(data) if is_mosaics else data).test
+        self.sets, self.text = encoded(images, fusion_extractor(precision))
+        self.members = [np.flatnonzero(images.labels == c) for c in range(len(images.classes))]
+        network = held_out_network(source, sets, networks)
+        self.fusion = create_method("fusion", channels=0, network=network)
+        self.fixed = create_method("fusion", channels=0, weighing="fixed")
+
+    def scores(self, variants: Variants, ways: int, shots: int, queries: int, count: int) -> Any:
+        """Each variant's accuracy on the same episodes, and the last one's calibration error."""
+        rng = np.random.default_rng([ways, shots])
+        answers: dict[str, list[Tensor]] = {label: [] for label in variants}
+        for _ in range(count):
+            classes = rng.permutation(len(self.members))[:ways]
+            rows = [rng.permutation(self.members[c]) for c in classes]
+            parts = [own[:shots] for own in rows], [own[shots:][:queries] for own in rows]
+            y, true = (torch.repeat_interleave(torch.tensor([*map(len, part)])) for part in parts)
+            support, query = (
+                {k: x[np.concatenate(p)] for k, x in self.sets.items()} for p in parts
+            )
+            episode = Episode(support, y, None if self.text is None else self.text[classes], query)
+            for label, variant in variants.items():
+                confidence, answer = variant(episode).softmax(1).max(1)
+                answers[label].append(torch.stack([confidence, answer == true], 1))
+        return summary(answers)
 
 
-def without(*keys: str, backbone: bool = False) -> Callable[[EpisodeGraph], EpisodeGraph]:
-    def edit(graph: EpisodeGraph) -> EpisodeGraph:
-        if backbone:  # a constant view has no say
-            graph.x = torch.ones_like(graph.x)
-        for key in keys:
-            del graph[key]
-        return graph
+def regression(name: str) -> Callable[[Episode], Tensor]:
+    def logits(episode: Episode) -> Tensor:
+        support, query = (
+            normalize(sets[name]).numpy() for sets in (episode.support, episode.query)
+        )
+        fitted = LogisticRegression(C=10, max_iter=1000).fit(support, episode.y.numpy())
+        return torch.from_numpy(fitted.decision_function(query)).float()
 
-    return edit
-
-
-def renamed(pool: Tensor | None = None) -> Callable[[EpisodeGraph], EpisodeGraph]:
-    """Shuffle the names within each episode, or draw them from ``pool``."""
-
-    def edit(graph: EpisodeGraph) -> EpisodeGraph:
-        texts = graph.text.split(graph.num_ways.tolist())
-        sources = texts if pool is None else [pool] * len(texts)
-        graph.text = torch.cat([x[torch.randperm(len(x))[: len(texts[0])]] for x in sources])
-        return graph
-
-    return edit
+    return logits
 
 
-def accuracy(logits: Tensor, episodes: Episodes) -> str:
-    return format_accuracy(summary(accuracies(logits.argmax(1).numpy(), episodes)))
+def prototypes(name: str) -> Callable[[Episode], Tensor]:
+    method = create_method("protonet", channels=0)
+    return lambda episode: episode.only(name).logits(method)
 
 
-def compare(data: Encoded, variants: dict[str, Variant], episodes: Episodes) -> dict[str, str]:
-    return {key: accuracy(x, episodes) for key, x in data.run(variants, episodes).items()}
+def names(task: Task, shots: int) -> dict[str, float]:
+    """Five ways, with true, absent and wrong names."""
+
+    def renamed(change: Callable[[Tensor], Tensor | None]) -> Callable[[Episode], Tensor]:
+        return lambda e: replace(e, text=change(e.text)).logits(task.fusion)
+
+    variants = {"Prototypes, DINOv2": prototypes("global"), "Prototypes, CLIP": prototypes("clip")}
+    variants["Fusion, `--no-names`"] = renamed(lambda text: None)
+    if task.text is not None:
+        variants["The names alone"] = lambda e: e.query["clip"] @ e.text.T
+        variants["Fusion"] = renamed(lambda text: text)
+        variants["Fusion, shuffled names"] = renamed(lambda text: text[torch.randperm(len(text))])
+    scores = task.scores(variants, 5, shots, 15, 400)
+    return {label: scores[label] for label in variants}
 
 
-def main_table(data: Encoded, shot: int, count: int) -> dict[str, str]:
-    variants = {
-        "Prototypes, DINOv2": variant("protonet"),
-        "Prototypes, CLIP": variant("protonet", features="clip"),
-        "Zero-shot from the names": variant("zeroshot", features="clip"),
-        "Fusion": variant(),
-        "Fusion, `--no-names`": variant(names=False),
-        "Fusion, shuffled names": variant(edit=renamed()),
-        "Fusion, meaningless names": variant(edit=renamed(data.nonsense)),
+def sources(task: Task, shots: int) -> dict[str, float]:
+    """Up to ten ways, with each source taken away."""
+    variants: Variants = {
+        "Regression, DINOv2": regression("global"),
+        "Regression, CLIP": regression("clip"),
+        "Fixed weights": lambda e: e.logits(task.fixed),
+        "No layers": lambda e: e.without("layers", "clip_layers").logits(task.fusion),
+        "No patches": lambda e: e.without("patches").logits(task.fusion),
+        "No names": lambda e: replace(e, text=None).logits(task.fusion),
+        "Fusion": lambda e: e.logits(task.fusion),
     }
-    return compare(data, variants, data.episodes(count, 5, shot))
+    return task.scores(variants, 10, shots, 12, 200 if shots == 1 else 80)
 
 
-def parts_table(data: Encoded, shot: int, count: int) -> dict[str, str]:
-    variants = {
-        "Ridge on DINOv2": variant(edit=without("x_clip", "x_concepts"), names=False),
-        "Ridge on CLIP": variant(edit=without("x_concepts", backbone=True), names=False),
-        "Ridge on CLIP's concepts": variant(edit=without(backbone=True), names=False),
-        "DINOv2 and CLIP": variant(edit=without("x_concepts"), names=False),
-        "DINOv2 and concepts": variant(names=False),
-        "DINOv2, concepts and names": variant(),
-    }
-    return compare(data, variants, data.episodes(count, 5, shot))
+def precision(tasks: list[Task], shots: int) -> dict[str, float]:
+    """All classes at once: the points that the first task's precision gains on the second's."""
+    variants = {"Prototypes, DINOv2": prototypes("global"), "Prototypes, CLIP": prototypes("clip")}
+    variants["Fusion"] = lambda e: e.logits(tasks[0].fusion)
+    low, high = (task.scores(variants, len(task.members), shots, 60, 20) for task in tasks)
+    return {label: low[label] - high[label] for label in variants}
 
 
-TABLES = {
-    "main": main_table,
-    "parts": parts_table,
-}
-
-
-def encode(names: list[str], root: Path, split: str, clip: str) -> Iterator[Encoded]:
-    options, rng = method_options("fusion"), np.random.default_rng(0)
-    extractor = Extractor(replace(options(clip).needs(), layers=False), **options.defaults({}))
-    syllables = [a + b for a in "bdgklmprstvz" for b in "aeiou"]
-    nonsense = extractor.text(["".join(rng.choice(syllables, 3)) for _ in range(20)])
-    for name in names:
-        data = image_set(name, root, split)
-        features = extractor.features(data, text=extractor.text(data.names) if data.names else None)
-        yield Encoded(name, data.labels, features, torch.from_numpy(nonsense))
+def table(results: dict[str, list[dict[str, float]]], digits: int = 1) -> Iterator[str]:
+    columns = list(next(iter(results.values()))[0])
+    yield from (line("", *columns), line(*["---"] * (len(columns) + 1)))
+    for name, cells in results.items():
+        texts = (
+            " / ".join(f"{c[key]:.{3 if 'error' in key else digits}f}" for c in cells if key in c)
+            for key in columns
+        )
+        yield line(name.replace("-test", "").replace("-", " "), *texts)
 
 
 @click.command(help=__doc__)
-@click.argument("tables", nargs=-1, type=click.Choice(list(TABLES)))
-@click.option("--root", required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--split", type=click.Choice(["val", "test"]), default="test")
-@click.option("--set", "sets", type=click.Choice(list(IMAGES)), multiple=True)
-@click.option("--clip", default=CLIP_B32)
-@click.option("--episodes", type=click.IntRange(min=100), default=1000)
+@click.argument("sets", type=click.Path(exists=True, path_type=Path))
+@click.argument("tables", nargs=-1, type=click.Choice(["names", "sources", "precision"]))
+@click.option("--networks", type=click.Path(path_type=Path), required=True)
 @torch.no_grad()
-def main(
-    tables: tuple[str, ...], root: Path, split: str, sets: tuple[str, ...], clip: str, episodes: int
-) -> None:
-    encoded = list(encode(list(sets or IMAGES), root, split, clip))
-    for table in tables or TABLES:
-        for shot in SHOTS:
-            torch.manual_seed(0)
-            columns = {data.name: TABLES[table](data, shot, episodes) for data in encoded}
-            columns = {name: column for name, column in columns.items() if column}
-            rows = [[f"{shot}-shot", *columns], ["---"] * (1 + len(columns))]
-            for key in dict.fromkeys(key for column in columns.values() for key in column):
-                rows.append([key, *(column.get(key, "") for column in columns.values())])
-            click.echo("".join(f"| {' | '.join(row)} |\n" for row in rows))
+def main(sets: Path, tables: tuple[str, ...], networks: Path) -> None:
+    def both(name: str) -> list[Task]:
+        return [Task(name, sets, networks, precision) for precision in ("int8", "fp32")]
+
+    def one(name: str) -> Task:
+        return Task(name, sets, networks)
+
+    plans: Any = {
+        "names": (names, one, REPORTED[:4], (1, 5), 1),
+        "sources": (sources, one, (*REPORTED, *MOSAICS), (1, 4), 1),
+        "precision": (precision, both, REPORTED, (1, 4), 2),
+    }
+    for work, load, chosen, shots, digits in (plans[name] for name in tables or plans):
+        torch.manual_seed(0)
+        tasks = zip(chosen, map(load, chosen), strict=True)
+        results = {name: [work(task, k) for k in shots] for name, task in tasks}
+        print(*table(results, digits), "", sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from torch import Tensor
 from pgfsl.data import ImageSet, load_dataset
 from pgfsl.encoders import Extractor
 from pgfsl.methods import method_options
+from pgfsl.training.pile.job import train_pile_network
 
 VALIDATION = ("cifar-val", "mini-val", "grocery-val", "omniglot-val")
 REPORTED = (
@@ -27,6 +28,8 @@ REPORTED = (
     "textures",
     "waste",
 )
+TRAINING = (*VALIDATION, *REPORTED[2:], "synthetic")  # of the shipped network
+FOLDS = ("cifar", "omniglot", "textures"), ("mini", "steel"), ("grocery", "waste")
 BENCHMARKS = {"cifar": ("cifar-fs", "cifar100"), "mini": ("mini-imagenet", "mini_imagenet")}
 
 
@@ -47,9 +50,22 @@ def image_set(name: str, root: Path) -> ImageSet:
     return data
 
 
-def fusion_extractor() -> Extractor:
+def held_out_network(name: str, sets: Path, networks: Path) -> str:
+    """The gate and the pile network, trained without the dataset of the set ``name``."""
+    (fold,) = (fold for fold in FOLDS if name.startswith(fold))
+    if not (path := networks / f"without-{'-'.join(fold)}.safetensors").exists():
+        with torch.enable_grad():
+            train_pile_network(
+                [sets / other for other in TRAINING if not other.startswith(fold)], path
+            )
+    return str(path)
+
+
+def fusion_extractor(precision: str = "auto") -> Extractor:
     options = method_options("fusion")
-    return Extractor(options().needs(), **options.defaults({}), keep_loaded=True)
+    return Extractor(
+        options().needs(), **options.defaults({}), precision=precision, keep_loaded=True
+    )
 
 
 def encoded(data: ImageSet, extractor: Extractor) -> tuple[dict[str, Tensor], Tensor | None]:

@@ -21,8 +21,7 @@ from typing import Any
 import click
 import numpy as np
 import torch
-from image_sets import REPORTED, VALIDATION, encoded, fusion_extractor
-from pile_accuracy import held_out_network
+from image_sets import REPORTED, VALIDATION, encoded, fusion_extractor, held_out_network
 from torch.nn.functional import adaptive_avg_pool2d
 
 from pgfsl import create_method
@@ -53,7 +52,7 @@ class Row:
 
     @property
     def has_network(self) -> bool:
-        return self.name == "pilenet" or "transductive" in self.options
+        return self.name in ("pilenet", "fusion")
 
     @property
     def label(self) -> str:
@@ -71,7 +70,7 @@ INDUCTIVE = [
 ]
 NAMES = [
     *(Row(name, "CLIP") for name in ("zeroshot", "protonet", "tip-adapter", "gda", "proker")),
-    Row("fusion", "CLIP", ours=True),
+    Row("fusion", "CLIP", {"weighing": "evidence"}, ours=True),
     Row("fusion", "both", ours=True),
 ]
 TRANSDUCTIVE = [
@@ -94,7 +93,7 @@ class Sets:
     """The image sets, and each kind of features of them."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.extractor = folder, fusion_extractor()
+        self.folder, self.extractor = folder, fusion_extractor("fp32")
         self.data, self.encoded, self.patches = map(cache, (self.data, self.encoded, self.patches))
 
     def data(self, name: str) -> ImageSet:
@@ -113,9 +112,8 @@ class Sets:
     def features(self, name: str, kind: str) -> Features:
         sets, text = self.encoded(name)
         if kind == "both":
-            return Features(
-                sets["global"], None, text, {k: sets[k] for k in sets.keys() - {"global"}}
-            )
+            extra = {k: sets[k] for k in sets.keys() - {"global", "patches"}}
+            return Features(sets["global"], sets["patches"], text, extra)
         if kind == "CLIP":
             return Features(sets["clip"], None, text, {k: sets[k] for k in ("clip", "concepts")})
         extra = {"layers": sets["layers"]} if kind == "layers" else {}

@@ -13,27 +13,17 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from image_sets import REPORTED, VALIDATION, encoded, fusion_extractor
+from image_sets import REPORTED, VALIDATION, encoded, fusion_extractor, held_out_network
 from torch import Tensor
 
 from pgfsl import create_method
 from pgfsl.data import load_dataset
 from pgfsl.encoders import Extractor
 from pgfsl.methods import Needs
-from pgfsl.training.pile.job import train_pile_network
 
-TRAINING = (*VALIDATION, *REPORTED[2:], "synthetic")  # of the shipped network
-FOLDS = ("cifar", "textures"), ("mini", "omniglot", "steel"), ("grocery", "waste")
 WEAK = "resnet18", 64
 SHOTS, DRAWS = (1, 4), 5
 Sets = dict[str, Tensor]
-
-
-def held_out_network(name: str, sets: Path, networks: Path) -> str:
-    (fold,) = (fold for fold in FOLDS if name.startswith(fold))
-    if not (path := networks / f"without-{'-'.join(fold)}.safetensors").exists():
-        train_pile_network([sets / other for other in TRAINING if not other.startswith(fold)], path)
-    return str(path)
 
 
 @dataclass
@@ -46,11 +36,12 @@ class Task:
     network: str
 
     def __post_init__(self) -> None:
+        own = {"channels": 0, "network": self.network}
         self.methods = {
-            "Inductive": create_method("fusion", channels=0, network=self.network),
+            "Inductive": create_method("fusion", **own),
             "Label propagation": create_method("labelprop", channels=0),
-            "Voting": create_method("fusion", channels=0, transductive=True, propagation="voting"),
-            "Network": create_method("fusion", channels=0, transductive=True, network=self.network),
+            "Voting": create_method("fusion", transductive=True, propagation="voting", **own),
+            "Network": create_method("fusion", transductive=True, **own),
         }
 
     def rows(self, rows: np.ndarray) -> Sets:
@@ -151,8 +142,7 @@ def main(sets: Path, tables: tuple[str, ...], networks: Path, split: str) -> Non
         REPORTED if split == "test" else VALIDATION,
         tables or ("main", "outside", "harm"),
     )
-    with torch.enable_grad():
-        files = {name: held_out_network(name, sets, networks) for name in names}
+    files = {name: held_out_network(name, sets, networks) for name in names}
     data = {name: load_dataset(sets / name, way="all").test for name in names}
 
     def tasks(extractor: Extractor) -> dict[str, Task]:

@@ -19,7 +19,7 @@ from pgfsl import create_method
 
 WAYS, SHOTS, NOISES = 100, 4, 4093
 SHAPES = {"global": (384,), "clip": (512,), "concepts": (512,), "layers": (4, 384)}
-SHAPES["clip_layers"] = 4, 768
+SHAPES |= {"clip_layers": (4, 768), "patches": (36, 384)}
 
 
 @dataclass

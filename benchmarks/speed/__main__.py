@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import after_encoding
 import click
 import commands
+import encoding
 import growth
 import heads
 import pipelines
@@ -26,7 +27,7 @@ TABLES = {
     "training": heads.training,
     "prototypeformer": heads.prototypeformer,
     "episodes": pipelines.episodes,
-    "encoding": pipelines.encoding,
+    "encoding": encoding.encoding,
     "files": pipelines.from_files,
     "commands": commands.commands,
     "after-encoding": after_encoding.after_encoding,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
-from measure import Row, best_times, row
+from measure import Row, best_times, row, time_and_memory
 from pipelines import write_images
 
 from pgfsl import FewShotClassifier
@@ -15,12 +15,6 @@ LOAD_MODELS = f"""
 import open_clip, timm, torch
 timm.create_model("{DINOV2_S}", pretrained=True, img_size=224)
 open_clip.create_model("ViT-B-32-quickgelu", "openai")
-"""
-# A child's peak starts from its parent's size, so a small parent goes in between.
-PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], capture_output=True)
-print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
@@ -44,5 +38,8 @@ def commands() -> Iterator[Row]:
     ]:
         sides = ["-m", "pgfsl", *label.split()], ["-c", peer]
         times = best_times(partial(python, *sides[0], status=status), partial(python, *sides[1]))
-        memory = [int(python("-c", PEAK, sys.executable, *words)) for words in sides]
+        memory = [
+            time_and_memory(*words, status=n)[1]
+            for words, n in zip(sides, (status, 0), strict=True)
+        ]
         yield row(f"`pgfsl {label}`", times, memory)

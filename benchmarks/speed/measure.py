@@ -18,8 +18,9 @@ Row = dict[str, str]
 MEASURE = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+done = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL)
 print(time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(done.returncode)
 """
 
 
@@ -50,11 +51,11 @@ def with_memory(work: Work) -> tuple[Any, float]:
     return work(), resident("VmHWM") - before
 
 
-def time_and_memory(*words: str) -> tuple[float, float]:
+def time_and_memory(*words: str, status: int = 0) -> tuple[float, float]:
     """Runs Python with these arguments, and returns its seconds and its peak in bytes."""
     command = [sys.executable, "-c", MEASURE, sys.executable, *words]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert not done.returncode, done.stderr
+    assert done.returncode == status, done.stderr
     seconds, peak = map(float, done.stdout.split())
     return seconds, peak
 

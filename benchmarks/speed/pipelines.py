@@ -10,13 +10,12 @@ import timm
 import torch
 from measure import Row, best_times, row, timed, with_memory
 from PIL import Image
-from torch.nn.functional import cosine_similarity, normalize
+from torch.nn.functional import normalize
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 from pgfsl import create_method
-from pgfsl.data import EpisodeSpec, Features, read_image_set, sample_episodes
-from pgfsl.encoders import Encoder, load_backbone
+from pgfsl.data import EpisodeSpec, Features, sample_episodes
 from pgfsl.experiments import run
 from pgfsl.training.config import EncoderOptions
 from pgfsl.training.evaluate import accuracies, predict
@@ -74,32 +73,6 @@ def episodes() -> Iterator[Row]:
         scores, memory = zip(*map(with_memory, works), strict=True)
         assert abs(scores[0] - scores[1]) < 0.7, "on other episodes, but of the same data"
         yield row(f"{shot}-shot", best_times(*works, least=2), memory)
-
-
-def encoding() -> Iterator[Row]:
-    """The default backbone at 224 px. Both sides have loaded it."""
-    model, transform = timm_model()
-    encoders = [Encoder(load_backbone(BACKBONE), precision=p) for p in ("auto", "fp32")]
-
-    def ours(encoder: Encoder, folder: str) -> torch.Tensor:
-        batches = encoder.encode(read_image_set(folder).images)
-        return torch.from_numpy(np.concatenate([batch.pooled for batch in batches]))
-
-    @torch.inference_mode()
-    def peer(folder: str) -> torch.Tensor:
-        loader = DataLoader(ImageFolder(folder, transform), 8, num_workers=torch.get_num_threads())
-        return torch.cat([model(pixels) for pixels, _ in loader])
-
-    for label, folder in {
-        "64 PNGs of 32 px": write_images("small", 2, 32, (32, 32), ".png"),
-        "32 JPEGs of 12 megapixels": write_images("large", 2, 16, (4000, 3000), ".jpg"),
-    }.items():
-        works = [*(partial(ours, encoder, folder) for encoder in encoders), partial(peer, folder)]
-        (*own, expected), memory = zip(*map(with_memory, works), strict=True)
-        times = best_times(*works, least=2)
-        for i, encoder in enumerate(encoders):
-            assert cosine_similarity(own[i], expected).min() > 0.99
-            yield row(f"{label}, {encoder.precision}", [times[i], times[2]], [memory[i], memory[2]])
 
 
 def from_files() -> Iterator[Row]:

@@ -20,24 +20,37 @@ from PIL import Image
 SAVED = Path("plain.pickle")
 
 
-def encode(paths: list[Path]) -> np.ndarray:
-    """The default classifier's two encoders, in batches, in bf16 where that is faster."""
+def fastest_dtype() -> Any:
+    import torch
+
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def models() -> tuple[list[Any], list[Any]]:
+    """The default classifier's two encoders, and their transforms."""
     import open_clip
     import timm
-    import torch
-    from torch.nn.functional import normalize
 
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
     dino = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, img_size=224)
     config = timm.data.resolve_model_data_config(dino) | {"input_size": (3, 224, 224)}
     clip, _, clip_transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", "openai")
-    models = [model.eval().to(dtype) for model in (dino, clip.visual)]
-    transforms, rows = (timm.data.create_transform(**config), clip_transform), []
+    return [dino.eval(), clip.visual.eval()], [timm.data.create_transform(**config), clip_transform]
+
+
+def encode(paths: list[Path]) -> np.ndarray:
+    """Both encoders' unit vectors, in batches, in bf16 where that is faster."""
+    import torch
+    from torch.nn.functional import normalize
+
+    (networks, transforms), dtype, rows = models(), fastest_dtype(), []
+    networks = [network.to(dtype) for network in networks]
     for start in range(0, len(paths), 16):
         images = [Image.open(path).convert("RGB") for path in paths[start : start + 16]]
         batches = [torch.stack([*map(transform, images)]).to(dtype) for transform in transforms]
         with torch.inference_mode():
-            tokens = [model(pixels).float() for model, pixels in zip(models, batches, strict=True)]
+            tokens = [
+                model(pixels).float() for model, pixels in zip(networks, batches, strict=True)
+            ]
         rows.append(torch.cat([normalize(x) for x in tokens], 1))
     return torch.cat(rows).numpy()
 
