@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from pgfsl.classifier.answers import printable
 from pgfsl.data.labels import Label
 
-FOLDS = 20
+FOLDS, FEW_FOLDS = 20, 5
 CONFUSIONS = 5
 DEPENDENCE = 2  # each photo is both tested and an example, so this many count as one trial
 SCALES = torch.linspace(-3, 3, 121)  # logarithms of the factors on the logits that are tried
@@ -67,14 +67,16 @@ def wilson_interval(share: float, count: float, z: float = 1.959964) -> tuple[fl
 
 def folds(photo: Tensor, y: Tensor, most: int | None = None) -> list[tuple[Tensor, Tensor]]:
     """Masks of the images to keep and to test. Each fold leaves out one photo of every class that
-    can spare it, with its copies; beyond ``FOLDS`` photos a class, it leaves out several.
+    can spare it, with its copies; beyond ``FOLDS`` photos a class, it leaves out several. If all
+    classes are that large, ``FEW_FOLDS`` folds tell as much.
 
     With ``most``, a fixed random choice of that many photos is tested.
     """
     is_first, fold = photo == torch.arange(len(y)), torch.full_like(y, -1)
+    count = FEW_FOLDS if y[is_first].unique(return_counts=True)[1].min() > FOLDS else FOLDS
     for label in y.unique():
         if len(firsts := (is_first & (y == label)).nonzero().view(-1)) > 1:
-            fold[firsts] = torch.arange(len(firsts)) % FOLDS
+            fold[firsts] = torch.arange(len(firsts)) % count
     if most is not None:
         order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
         fold[order[fold[order] >= 0][most:]] = -1

@@ -74,8 +74,10 @@ class BestMatch(MessagePassing):
         if len(x) <= IMAGES_AT_ONCE:
             best = top_l_sum(x.flatten(0, 1)[None], x[None], 1).view(*mask.shape, len(x))
             return best.gather(2, partners[:, None].expand(-1, x.size(1), -1))
-        pairs = zip(x, partners, strict=True)
-        return torch.cat([top_l_sum(own[None], x[None, others], 1) for own, others in pairs])
+        best = x.new_empty(*mask.shape, partners.size(1))  # small results would split the heap
+        for i, (own, others) in enumerate(zip(x, partners, strict=True)):
+            best[i] = top_l_sum(own[None], x.index_select(0, others)[None], 1)[0]
+        return best
 
 
 class ImageConv(MessagePassing):
