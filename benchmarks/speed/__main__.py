@@ -8,6 +8,7 @@ Run it on an idle Linux machine. `gcnconv` needs 16 GB of memory, and runs only 
 
 import os
 from contextlib import chdir
+from multiprocessing import get_context
 from tempfile import TemporaryDirectory
 
 import after_encoding
@@ -37,6 +38,12 @@ TABLES = {
 }
 
 
+def measure(name: str) -> None:
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        print_table(name, TABLES[name]())
+    clear_cache(())
+
+
 @click.command(help=__doc__)
 @click.argument("tables", nargs=-1, type=click.Choice(list(TABLES)))
 def main(tables: tuple[str, ...]) -> None:
@@ -44,9 +51,12 @@ def main(tables: tuple[str, ...]) -> None:
     with TemporaryDirectory() as cache:  # shared, so that what is made once per model is kept
         os.environ["PGFSL_CACHE"] = cache
         for name in tables or list(TABLES)[:-1]:
-            with TemporaryDirectory() as scratch, chdir(scratch):
-                print_table(name, TABLES[name]())
-            clear_cache(())
+            # A process each, since one that has used OpenVINO may crash later.
+            process = get_context("fork").Process(target=measure, args=[name])
+            process.start()
+            process.join()
+            if process.exitcode:
+                raise click.ClickException(f"The table {name} failed.")
 
 
 main()

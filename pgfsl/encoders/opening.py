@@ -7,6 +7,7 @@ import torch
 from pgfsl.encoders.encoder import PIPELINE, Encoder, wants_int8
 from pgfsl.encoders.kept import keep, read_kept
 from pgfsl.encoders.loading import Source, load_backbone
+from pgfsl.encoders.names import is_published
 from pgfsl.encoders.quantized import MEASURED, Int8Backbone
 
 
@@ -24,7 +25,8 @@ def load_encoder(
     since they import neither timm nor open_clip.
     """
     key = [PIPELINE, source, size, settings]
-    is_kept = source in MEASURED.values() and wants_int8(precision, device, prefer_int8)
+    is_default = source in MEASURED.values() and is_published(str(source))  # no file of that name
+    is_kept = is_default and wants_int8(precision, device, prefer_int8)
     contents = read_kept("int8", key) if is_kept else None
     backbone = Int8Backbone(contents) if contents else load_backbone(source, size, **settings)
     encoder = Encoder(backbone, precision=precision, device=device, prefer_int8=prefer_int8)

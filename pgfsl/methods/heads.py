@@ -136,7 +136,15 @@ class LinearHead(Head):
         return sum((normalize(query[k], dim=-1).flatten(2) @ w for k, w in weights), start)
 
     def episode(self, i: int, ways: int) -> Self:
-        """Returns the head of episode ``i`` of a batch, which has ``ways`` classes."""
+        """Takes one episode out of a batch's head.
+
+        Args:
+            i: Its position in the batch.
+            ways: Its number of classes.
+
+        Returns:
+            Its own head.
+        """
         own, patches = slice(i, i + 1), self.patches
         if patches:
             patches = PatchHead(

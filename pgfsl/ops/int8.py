@@ -74,6 +74,9 @@ class Int8Transformer:
         self._opened: list[Callable[..., list[np.ndarray]]] = []
         self.depth = len(models) // 2 - 1
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._models,)  # sessions cannot be copied
+
     def blocks(self, pixels: np.ndarray, patches: bool) -> Iterator[list[np.ndarray]]:
         """Yields each image's tokens ``[1, tokens, d]`` after each block.
 

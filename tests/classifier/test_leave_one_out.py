@@ -32,3 +32,11 @@ def test_scale_recovers_the_true_temperature_or_keeps_to_its_prior():
     y = torch.multinomial(logits.softmax(1), 1)[:, 0]
     assert fit_scale(3 * logits, y, spread=1) == pytest.approx(1 / 3, rel=0.1)
     assert fit_scale(logits[:0], y[:0], spread=1) == pytest.approx(1)
+
+
+def test_large_classes_take_five_rounds_and_each_photo_is_tested_once():
+    for smallest, count in (21, 5), (20, 20):
+        y = torch.tensor([0] * 40 + [1] * smallest)
+        rounds = folds(torch.arange(len(y)), y)
+        assert len(rounds) == count
+        assert (sum(out.long() for _, out in rounds) == 1).all()

@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import numpy as np
@@ -54,6 +55,8 @@ def test_a_feature_depends_neither_on_its_batch_nor_on_what_else_is_read():
     images[0] = np.zeros_like(images[0])
     together, alone = encoder.embed(images, KINDS), encoder.embed(images[3:4], ["global"])
     np.testing.assert_allclose(together["global"][3:4], alone["global"], atol=1e-6)
+    copied = pickle.loads(pickle.dumps(encoder)).embed(images, KINDS)
+    np.testing.assert_equal(copied, together)
 
 
 @given(st.integers(0, 1000), st.floats(0, 3))
