@@ -26,7 +26,7 @@ from pgfsl.ops.transfers import download
 PIPELINE = 2  # part of every cache key: raise it when decoding or encoding changes any feature
 DTYPES: dict[str, type] = {GLOBAL: np.float32, LAYERS: np.float32}
 DTYPES |= {PATCHES: np.float16, GRID: np.float16}
-GRID_SIDE = 6  # as good as 16 on validation mosaics, in a seventh of the room
+GRID_SIDE = 6  # about a point below 12 on validation mosaics, in a quarter of the room
 MAX_BATCH_SIZE = 32
 BATCH_FLOATS = 200_000  # of a batch's tokens on a CPU, so that they stay in one core's cache
 GPU_BATCH_SIZE, GPU_BATCH_PIXELS = 256, 128 * 224**2
