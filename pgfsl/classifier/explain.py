@@ -18,7 +18,7 @@ from pgfsl.data.images import as_images
 from pgfsl.data.labels import Label
 from pgfsl.errors import InputError
 from pgfsl.methods.heads import PatchHead, embed
-from pgfsl.methods.options import PATCHES
+from pgfsl.methods.options import GLOBAL, PATCHES
 from pgfsl.nn.similarity import top_count
 
 if TYPE_CHECKING:
@@ -152,16 +152,20 @@ def _patch_weights(model: Model) -> Tensor:
     from pgfsl.methods.feature_sets import graph_of  # imports PyG
 
     method: Any = model.create_method()
-    graph = graph_of(model.examples.features, model.examples.y)
+    sets = {name: model.examples.features[name] for name in (GLOBAL, PATCHES)}
+    graph = graph_of(sets, model.examples.y)
     return method.patch_weights(graph).view(len(model.examples), -1)
 
 
 def _with_evidence(match: Match, evidence: Tensor, weights: Tensor, top_l: int | None) -> Match:
     count = int(top_count(torch.tensor(len(evidence)), top_l))
     counted = evidence.argsort(descending=True).argsort() < count
-    maps = (x.view(isqrt(len(x)), -1).numpy() for x in (evidence, counted, weights))
+    shape = isqrt(len(evidence)), -1
     return replace(
-        match, **dict[str, Any](zip(("evidence", "counted", "weights"), maps, strict=True))
+        match,
+        evidence=evidence.view(shape).numpy(),
+        counted=counted.view(shape).numpy(),
+        weights=weights.view(shape).numpy(),
     )
 
 

@@ -37,9 +37,8 @@ def concept_filter(clip: str) -> Tensor:
         nouns = encode_names([lemma.split(",")[0] for lemma in lemmas], clip, [PROMPT])
         c = torch.from_numpy(nouns).T.cov()
         c /= c.diagonal().mean()
-        return {"filter": torch.linalg.solve(c + torch.eye(len(c)), c).contiguous()}, {
-            "model": clip
-        }
+        matrix = torch.linalg.solve(c + torch.eye(len(c)), c).contiguous()
+        return {"filter": matrix}, {"model": clip}
 
     return kept("concepts", f"{text_tower_key(clip)} {NOUNS} {PROMPT}", make)[0]["filter"]
 
